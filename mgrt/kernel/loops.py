@@ -1,0 +1,158 @@
+"""A loop nest: the unit that the compiler hands to a back end, and what it gets back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from mgrt._core.sizes import Expr, extent_of, is_axis, product, substitute, symbols_of
+from mgrt.kernel import Dim, scalar
+from mgrt.kernel.scalar import Buffer, Scalar
+
+# What a schedule takes a run-time size to be. Schedules never look at the sizes of one call.
+TYPICAL_SIZE = 96
+
+
+class Store(NamedTuple):
+    buffer: Buffer
+    position: Dim
+    value: Scalar
+
+
+@dataclass(frozen=True)
+class Nest:
+    """For every point of `axes`, in any order: evaluate all the values, then store them.
+
+    No point reads what another stores. `axes` run from the outermost in memory to the innermost.
+    Reductions may nest, and one that ignores some axes is meant to be computed once, outside them;
+    all such reductions in a nest depend on the same axes.
+    """
+
+    axes: tuple[Expr, ...]
+    stores: tuple[Store, ...]
+    # A bool; if it is false, the nest is not run.
+    predicate: Buffer | None = None
+
+    @cached_property
+    def nodes(self) -> list[Scalar]:
+        return scalar.walk(store.value for store in self.stores)
+
+    @cached_property
+    def reductions(self) -> list[Scalar]:
+        return [node for node in self.nodes if node.op == "reduce"]
+
+    @cached_property
+    def all_axes(self) -> tuple[Expr, ...]:
+        """Its own axes, then those of its reductions."""
+        inner = (axis for node in self.reductions for axis in node.attribute.axes)
+        return tuple(dict.fromkeys((*self.axes, *inner)))
+
+    @cached_property
+    def dims(self) -> list[Dim]:
+        """Every position, guard and other index expression."""
+        return [store.position for store in self.stores] + [d for n in self.nodes for d in n.dims]
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """The kernel's first arguments: the stored buffers, the others, and last the predicate."""
+        found = [store.buffer for store in self.stores]
+        found += [node.attribute[0] for node in self.nodes if node.op in ("load", "checked")]
+        return (*dict.fromkeys(found), *([self.predicate] if self.predicate else []))
+
+    @cached_property
+    def sizes(self) -> tuple[Expr, ...]:
+        """The kernel's remaining arguments: the run-time sizes that it uses."""
+        dims = [*self.dims, *map(extent_of, self.all_axes)]
+        return tuple(sorted({s for d in dims for s in symbols_of(d) if not is_axis(s)}, key=repr))
+
+    @cached_property
+    def work(self) -> Dim:
+        """Roughly how many scalar operations it does."""
+        loops = [node.axes.union(node.attribute.axes) for node in self.reductions]
+        total = product(map(extent_of, self.axes)) * len(
+            scalar.walk((store.value for store in self.stores), into_reductions=False)
+        )
+        for node, axes in zip(self.reductions, loops, strict=True):
+            cost = 1 if factors(node) else len(scalar.walk(node.args, into_reductions=False)) + 1
+            total += product(map(extent_of, axes)) * cost
+        return total
+
+    def rewrite(
+        self,
+        values: Mapping[Expr, Dim] | None = None,
+        axes: Mapping[Expr, tuple[Expr, ...]] | None = None,
+        replace: Callable[[Scalar], Scalar] | None = None,
+    ) -> Nest:
+        """Substitute `values` for symbols, and loop over `axes[a]` wherever it looped over `a`.
+
+        `replace` sees each node once its operands and indices are rewritten.
+        """
+        given, renamed = dict(values or {}), axes or {}
+
+        def loops(old: tuple[Expr, ...]) -> tuple[Expr, ...]:
+            return tuple(new for axis in old for new in renamed.get(axis, (axis,)))
+
+        done: dict[Scalar, Scalar] = {}
+        for old in self.nodes:
+            new = _rebuild(old, tuple(done[arg] for arg in old.args), given, loops)
+            done[old] = replace(new) if replace else new
+        stores = (Store(s.buffer, substitute(s.position, given), done[s.value]) for s in self.stores)
+        return Nest(loops(self.axes), tuple(stores), self.predicate)
+
+
+def _rebuild(
+    old: Scalar,
+    args: tuple[Scalar, ...],
+    values: dict[Expr, Dim],
+    loops: Callable[[tuple[Expr, ...]], tuple[Expr, ...]],
+) -> Scalar:
+    dims = [substitute(dim, values) for dim in old.dims]
+    match old.op:
+        case "index":
+            return scalar.index(dims[0])
+        case "inside":
+            return scalar.inside(dims)
+        case "load":
+            return scalar.load(old.attribute.buffer, dims[0], dims[1:], *args)
+        case "checked":
+            check = scalar.Check(old.attribute.status, dims[0], dims[1], tuple(dims[2:]))
+            return scalar.checked(args[0], check)
+        case "reduce":
+            return scalar.reduce(old.attribute.kind, loops(old.attribute.axes), args[0], dims)
+        case "select":
+            return scalar.select(*args)
+    return old if args == old.args else scalar.node(old.op, old.dtype, args, old.attribute)
+
+
+def factors(node: Scalar) -> tuple[Scalar, Scalar] | None:
+    """The two loads that a reduction multiplies and sums, if that is all it does."""
+    if node.op != "reduce" or node.attribute.kind != "sum" or node.args[0].op != "mul":
+        return None
+    left, right = map(_under_conversions, node.args[0].args)
+    plain = all(side.op == "load" and not side.args for side in (left, right))
+    return (left, right) if plain and left is not right else None
+
+
+def _under_conversions(node: Scalar) -> Scalar:
+    while node.op in ("convert", "bitcast") or (node.op == "shl" and node.args[1].op == "const"):
+        node = node.args[0]
+    return node
+
+
+def typical(dim: Dim) -> int:
+    """A number to plan with, in place of a Dim without axes."""
+    return int(substitute(dim, dict.fromkeys(symbols_of(dim), TYPICAL_SIZE)))
+
+
+class Rendered(NamedTuple):
+    """A nest as source text, in which the kernel is called `ENTRY`."""
+
+    source: str
+    tasks: Dim  # of the nest's sizes: the range that CPU threads share, or CUDA blocks
+    block_threads: int = 0
+    shared_bytes: int = 0
+
+
+ENTRY = "MGRT_ENTRY"
