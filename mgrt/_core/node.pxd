@@ -97,3 +97,7 @@ cdef class CompNode:
 
     # Waits for queued work without the GIL, and raises its errors.
     cdef int wait(self) except -1
+
+
+# The node itself, or the one with this name. From Python, `CompNode(name)` does the same.
+cpdef CompNode as_node(object device)

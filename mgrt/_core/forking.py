@@ -1,0 +1,22 @@
+"""The one at-fork handler. The GIL guards the allocators, so a fork never sees them half-way."""
+
+import os
+import threading
+from collections.abc import Callable
+
+# Held while tracing and compiling, which share caches and LLVM's global state.
+compiler_lock = threading.RLock()
+
+# Each forgets what belonged to the parent's other threads.
+child_resets: list[Callable[[], None]] = []
+
+
+def _start_child() -> None:
+    compiler_lock.release()
+    for reset in child_resets:
+        reset()
+
+
+os.register_at_fork(
+    before=compiler_lock.acquire, after_in_parent=compiler_lock.release, after_in_child=_start_child
+)
