@@ -39,6 +39,11 @@ cdef class Atom:
     def __lt__(self, Atom other not None):
         return self.key < other.key
 
+    @property
+    def expr(self) -> Expr:
+        """The atom as an expression."""
+        return _from_atom(self)
+
     def __repr__(self):
         if self.kind == "symbol":
             return self.name

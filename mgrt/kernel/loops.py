@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -144,6 +144,21 @@ def _under_conversions(node: Scalar) -> Scalar:
 def typical(dim: Dim) -> int:
     """A number to plan with, in place of a Dim without axes."""
     return int(substitute(dim, dict.fromkeys(symbols_of(dim), TYPICAL_SIZE)))
+
+
+def stride(position: Dim, axis: Expr) -> float:
+    """How far a position typically moves with a step along an axis, whatever the direction."""
+    start = {s: 0 if is_axis(s) else TYPICAL_SIZE for s in symbols_of(position)}
+    steps = max(typical(extent_of(axis)) - 1, 1)
+    return abs(substitute(position, start | {axis: steps}) - substitute(position, start)) / steps
+
+
+def row_major(index: Sequence[Dim], dims: Sequence[Dim]) -> Dim:
+    """The position of an element in a contiguous array."""
+    position: Dim = 0
+    for at, dim in zip(index, dims, strict=True):
+        position = position * dim + at
+    return position
 
 
 class Rendered(NamedTuple):

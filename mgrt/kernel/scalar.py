@@ -28,7 +28,7 @@ float32. A bool is one byte in memory, and any byte but zero is true.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, NamedTuple
@@ -37,7 +37,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from ml_dtypes import bfloat16
 
-from mgrt._core.sizes import Expr, extent_of, is_axis, nonnegative, symbols_of
+from mgrt._core.sizes import Expr, coefficient, extent_of, is_axis, nonnegative, symbols_of
 from mgrt.kernel import Dim
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype("int32"), np.dtype("int64")
@@ -62,6 +62,8 @@ class Buffer:
     immediate: bool = False
     # Whether the compiler places it, on a 64-byte boundary; callers' arrays may lie anywhere.
     aligned: bool = True
+    # Made by `packing`: its blocks are whole, so reading to the end of one needs no guard.
+    padded: bool = False
 
 
 class Address(NamedTuple):
@@ -237,6 +239,29 @@ def const(value: Any, dtype: np.dtype) -> Scalar:
 
 def index(dim: Dim) -> Scalar:
     return const(dim, INT64) if isinstance(dim, int) else node("index", INT64, (), dim)
+
+
+def evaluate(dim: Dim, values: Mapping[Expr, Scalar]) -> Scalar:
+    """`dim` as an int64, with computed, nonnegative values for some of its axes."""
+    if isinstance(dim, int) or dim.symbols.isdisjoint(values):
+        return index(dim)
+    if dim in values:
+        return values[dim]
+    factors = {axis: coefficient(dim, axis) for axis in values if axis in dim.symbols}
+    for axis, factor in factors.items():
+        if factor is not None and symbols_of(factor).isdisjoint(values):
+            return values[axis] * index(factor) + evaluate(dim - factor * axis, values)
+    total = const(dim.constant, INT64)
+    for atoms, factor in dim.terms:
+        term = const(factor, INT64)
+        for atom in atoms:
+            if atom.kind == "symbol":
+                term *= evaluate(atom.expr, values)
+            else:
+                left, right = evaluate(atom.left, values), evaluate(atom.right, values)
+                term *= maximum(left, right) if atom.kind == "max" else left / maximum(right, 1)
+        total += term
+    return total
 
 
 def open_guards(guards: Iterable[Dim]) -> Guards | None:

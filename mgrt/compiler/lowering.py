@@ -1,0 +1,159 @@
+"""Lowering: a loop nest for each fused group, and a layout for what it stores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from mgrt._core.graph import Constant
+from mgrt._core.guards import SizeContext
+from mgrt._core.primitive import CONSTANT, Kind
+from mgrt._core.sizes import Expr, product, symbols_of
+from mgrt.compiler.elements import Access, Reader
+from mgrt.compiler.flow import Flow, Node
+from mgrt.compiler.fusion import Group
+from mgrt.compiler.rewrites import single_number
+from mgrt.kernel import Dim, Index, scalar
+from mgrt.kernel.bodies import ErrorMaker
+from mgrt.kernel.loops import Nest, Store, factors, row_major, stride
+from mgrt.kernel.scalar import Buffer, Scalar
+
+
+class Placement(NamedTuple):
+    """Where a node's elements are."""
+
+    buffer: Buffer
+    strides: Index
+
+    def position(self, index: Index) -> Dim:
+        return sum(at * step for at, step in zip(index, self.strides, strict=True))
+
+
+def dense_strides(dims: Index, order: Sequence[int] | None = None) -> Index:
+    """The strides of an array whose axes lie in memory in the given order, outermost first."""
+    strides: list[Dim] = [0] * len(dims)
+    step: Dim = 1
+    for axis in reversed(range(len(dims)) if order is None else order):
+        strides[axis], step = step, step * dims[axis]
+    return tuple(strides)
+
+
+def new_placement(node: Node, order: Sequence[int] | None = None, aligned: bool = True) -> Placement:
+    buffer = Buffer(node.dtype, product(node.dims), aligned=aligned)
+    return Placement(buffer, dense_strides(node.dims, order))
+
+
+class Lowering(Reader):
+    """Lowers groups in the order in which they run, adding to `placements` as it goes."""
+
+    def __init__(
+        self, flow: Flow, size_context: SizeContext, placements: dict[Node, Placement]
+    ) -> None:
+        super().__init__(size_context, {node: place for place, node in enumerate(flow.nodes)})
+        self.placements = placements
+        self.consumers = flow.consumers()
+        self.status = Buffer(scalar.INT64, 3)
+        self.errors: list[ErrorMaker] = []
+        self.constants: dict[Constant, Buffer] = {}
+        self.values: dict[tuple[Node, Access], Scalar] = {}
+
+    def lower(self, group: Group) -> Nest:
+        self.values = {}
+        for node in sorted(group.computed, key=self.positions.__getitem__):
+            for access in group.computed[node]:
+                self.values[node, access] = self.element(node, access)
+        values = [self.values[node, group.own] for node in group.stored]
+
+        index, first = group.own.index, group.stored[0]
+        fixed = [self.placements[node] for node in group.stored if node in self.placements]
+        model = fixed[0].position(index) if fixed else self.model_position(group, values)
+        order = _order_like(model, index)
+        stores = []
+        for node, value in zip(group.stored, values, strict=True):
+            placement = self.placements.setdefault(node, new_placement(node, order))
+            stores.append(Store(placement.buffer, placement.position(index), value))
+        axes = tuple(at for axis in order if isinstance(at := index[axis], Expr))
+        return Nest(axes, tuple(stores), first.predicate and self.placements[first.predicate].buffer)
+
+    def model_position(self, group: Group, values: list[Scalar]) -> Dim:
+        """A position whose order of axes the group's results should share."""
+        contraction, own = group.contraction, group.own
+        nodes = scalar.walk(values)
+        if contraction is not None and contraction.primitive.inner_axis is not None:
+            (access,) = group.computed[contraction]
+            inner = contraction.primitive.inner_axis
+            pair = next(filter(None, map(factors, nodes)), None)
+            # A depthwise convolution works in the layout of its input, whatever that is.
+            if pair is None or not symbols_of(access.index[inner]) <= pair[0].axes:
+                return _with_innermost(access.index, contraction.dims, inner)
+        for node in group.stored:
+            for reader in self.consumers[node]:
+                if reader.primitive.inner_axis is not None and reader.inputs[0] is node:
+                    return _with_innermost(own.index, node.dims, reader.primitive.inner_axis)
+        for load in (node for node in nodes if node.op == "load" and not node.args):
+            if symbols_of(load.attribute.position).issuperset(own.loops):
+                position: Dim = load.attribute.position
+                return position
+        return row_major(own.index, group.stored[0].dims)
+
+    def read(self, node: Node, access: Access) -> Scalar:
+        if (node, access) in self.values:
+            return self.values[node, access]
+        number = 0 if 0 in node.dims else single_number(node)
+        if number is not None:
+            return scalar.const(number, node.dtype)
+        placement = self.constant(node) if node.primitive is CONSTANT else self.placements[node]
+        guards = () if placement.buffer.immediate else access.guards
+        return scalar.load(placement.buffer, placement.position(access.index), guards)
+
+    def constant(self, node: Node) -> Placement:
+        (constant,) = node.attributes
+        if not constant.array.flags.c_contiguous:
+            if "contiguous" not in constant.derived:
+                constant.derived["contiguous"] = Constant(constant.array)
+            constant = constant.derived["contiguous"]
+        buffer = Buffer(node.dtype, constant.array.size, constant, aligned=False)
+        return Placement(self.constants.setdefault(constant, buffer), dense_strides(node.dims))
+
+    def check(self, node: Node, value: Scalar, limit: Dim, error: ErrorMaker, at: Access) -> Scalar:
+        self.errors.append(partial(_located, error, node.origin and node.origin.location))
+        return scalar.checked(value, scalar.Check(self.status, len(self.errors), limit, at.guards))
+
+
+def share_placements(flow: Flow, placements: dict[Node, Placement]) -> None:
+    """Let branches store straight into their merged results, and producers into the branches'."""
+    readers = flow.consumers()
+    for node in reversed(flow.nodes):
+        if node.kind == Kind.CONTROL:
+            placement = placements.setdefault(node, new_placement(node))
+            for number, copy in enumerate(node.inputs):
+                source = copy.inputs[0] if copy.inputs else copy
+                if can_store_anywhere(source, copy.predicate, placements):
+                    if len(readers[copy]) == 1:
+                        node.inputs[number] = source
+                placements[node.inputs[number]] = placement
+    flow.prune()
+
+
+def can_store_anywhere(node: Node, predicate: Node | None, placements: dict[Node, Placement]) -> bool:
+    """Whether a node is computed in the given branch, and has no place yet."""
+    return node.kind != Kind.LEAF and node.predicate is predicate and node not in placements
+
+
+def _located(error: ErrorMaker, location: str | None, value: int, limit: int) -> Exception:
+    exception = error(value, limit)
+    if location is not None:
+        exception.add_note(f"from {location}")
+    return exception
+
+
+def _with_innermost(index: Index, dims: Index, inner: int) -> Dim:
+    order = [axis for axis in range(len(dims)) if axis != inner % len(dims)] + [inner]
+    return row_major([index[axis] for axis in order], [dims[axis] for axis in order])
+
+
+def _order_like(position: Dim, index: Index) -> list[int]:
+    """The axes of an index, from the one that moves a position most to the one that moves it least."""
+    steps = [stride(position, at) if isinstance(at, Expr) else 0 for at in index]
+    return sorted(range(len(index)), key=lambda axis: (isinstance(index[axis], Expr), -steps[axis]))

@@ -1,0 +1,106 @@
+"""Local rewrites. Each edits a node in place, and yields the new nodes that it then reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from mgrt._core.graph import Constant
+from mgrt._core.primitive import CONSTANT
+from mgrt.compiler.flow import Flow, Node
+from mgrt.kernel import scalar
+from mgrt.ops.primitives import elementwise
+from mgrt.ops.primitives.contractions import Window, convolution
+from mgrt.ops.primitives.movement import pad
+from mgrt.ops.primitives.views import strided_slice
+
+# Takes a node and the test of whether a node is needed by nothing but its one reader.
+Rewrite = Callable[[Node, Callable[[Node], bool]], Iterator[Node]]
+
+
+def apply_rewrites(flow: Flow, rewrites: list[Rewrite]) -> None:
+    consumers, results = flow.consumers(), set(flow.results)
+
+    def is_private(node: Node) -> bool:
+        return len(consumers.get(node, ())) == 1 and node not in results
+
+    nodes: list[Node] = []
+    for node in flow.nodes:
+        for rewrite in rewrites:
+            nodes += rewrite(node, is_private)
+        nodes.append(node)
+    flow.nodes = nodes
+    flow.prune()
+
+
+def single_number(node: Node) -> Any:
+    """The value of a constant of one element, or None."""
+    if node.primitive is CONSTANT and node.attributes[0].array.size == 1:
+        return node.attributes[0].array.reshape(())[()]
+    return None
+
+
+def square_by_multiplying(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:
+    """pow(x, 2) = x * x, exactly."""
+    if node.primitive is elementwise.pow and single_number(node.inputs[1]) == 2:
+        node.primitive, node.inputs = elementwise.multiply, [node.inputs[0]] * 2
+    yield from ()
+
+
+def contract_multiply_add(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:
+    """a * b + c rounds once, if nothing else sees the product.
+
+    A product with other readers must round for all of them: `p - max(p)` has to reach zero.
+    """
+    if node.primitive is elementwise.add and node.dtype in (scalar.FLOAT32, scalar.FLOAT64):
+        for term, other in (node.inputs, reversed(node.inputs)):
+            same_work = term.dims == node.dims and term.predicate is node.predicate
+            if term.primitive is elementwise.multiply and is_private(term) and same_work:
+                node.primitive, node.inputs = elementwise.multiply_add, [*term.inputs, other]
+                break
+    yield from ()
+
+
+def drop_idle_taps(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:
+    """A convolution does without the taps at its window's ends that only ever see padding."""
+    if node.primitive is not convolution:
+        return
+    (x, weights), (window, groups) = node.inputs, node.attributes
+    starts, extents = [0] * len(weights.dims), list(weights.dims)
+    before, after = list(window.before), list(window.after)
+    for axis, (step, dilation) in enumerate(zip(window.strides, window.dilations, strict=True)):
+        numbers = (x.dims[axis + 2], node.dims[axis + 2], extents[axis + 2], before[axis])
+        if not all(isinstance(n, int) for n in (*numbers, after[axis])):
+            continue
+        size, places, extent, padding = numbers
+        first = max(-(-(padding - (places - 1) * step) // dilation), 0)
+        last = min((size - 1 + padding) // dilation, extent - 1)
+        new_before = padding - first * dilation
+        new_after = after[axis] - (extent - 1 - last) * dilation
+        if first <= last and new_before >= 0:
+            starts[axis + 2], extents[axis + 2] = first, last - first + 1
+            before[axis], after[axis] = new_before, max(new_after, 0)
+    if tuple(extents) != weights.dims:
+        attributes = (tuple(starts), (1,) * len(starts), tuple(extents))
+        node.inputs = [x, node.derive(strided_slice, [weights], attributes, tuple(extents))]
+        node.attributes = (window._replace(before=tuple(before), after=tuple(after)), groups)
+        yield node.inputs[1]
+
+
+def copy_padding(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:
+    """conv(x, padding) = conv(pad(x)). The copy is cheap beside a dense convolution's sums."""
+    if node.primitive is not convolution:
+        return
+    (x, weights), (window, groups) = node.inputs, node.attributes
+    is_depthwise = groups > 1 and weights.dims[:2] == (groups, 1)
+    if is_depthwise or all(amount == 0 for amount in window.before + window.after):
+        return
+    before, after = (0, 0, *window.before), (0, 0, *window.after)
+    zero = Node(CONSTANT, [], (Constant(np.zeros((), x.dtype)),), (), x.dtype)
+    dims = tuple(map(sum, zip(before, x.dims, after, strict=True)))
+    node.inputs = [node.derive(pad, [x, zero], (before, after), dims), weights]
+    none = (0,) * len(window.before)
+    node.attributes = (Window(window.strides, window.dilations, none, none), groups)
+    yield from (zero, node.inputs[0])
