@@ -39,7 +39,7 @@ def pack(
     digits += [merged_axis(run) % length for run, length in blocks.items()]
 
     constant = _packed_constant(operand, order, blocks)
-    buffer = Buffer(operand.dtype, sizes.product(extents), constant, padded=True)
+    buffer = Buffer(operand.dtype, sizes.product(extents), constant, padded=bool(blocks))
     packed = scalar.load(buffer, row_major(digits, extents))
     reader = merge(nest.rewrite(replace=lambda node: packed if node is operand else node), order)
     if constant is not None:

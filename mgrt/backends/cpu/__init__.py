@@ -1,0 +1,43 @@
+"""The CPU back end: LLVM IR with explicit vectors, for the host's width and register count.
+
+One emitter serves every kernel. A `schedule.Schedule` says which axes lie across the lanes of a
+vector and which are unrolled into a tile of registers; `products` finds it for matmuls and dense
+convolutions and `sweeps` for everything else. `kernels` then writes the loops, `values` the
+expressions in them, `reductions` the accumulators and `addressing` the loads and stores.
+LLVM only selects instructions and allocates registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mgrt._core.node import CompNode, Kernel
+from mgrt.backends.cpu import jit, products, sweeps
+from mgrt.backends.cpu.kernels import write_kernel
+from mgrt.backends.cpu.target import Target, current_target
+from mgrt.kernel.loops import Nest, Rendered
+
+
+class CpuBackend:
+    copies_padding = True
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.fingerprint = f"{jit.VERSION} {target}"
+
+    def prepare(self, nest: Nest) -> list[Nest]:
+        return products.prepare(nest, self.target) or sweeps.prepare(nest)
+
+    def render(self, nest: Nest) -> Rendered:
+        schedule = products.schedule(nest, self.target) or sweeps.schedule(nest, self.target)
+        return write_kernel(nest, schedule)
+
+    def build(self, kernels: Sequence[Rendered]) -> bytes:
+        return jit.build([kernel.source for kernel in kernels], self.target)
+
+    def load(self, image: bytes, kernels: Sequence[Rendered]) -> list[Kernel]:
+        return jit.load(image, len(kernels))
+
+
+def create(node: CompNode) -> CpuBackend:
+    return CpuBackend(current_target())

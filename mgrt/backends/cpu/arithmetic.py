@@ -1,0 +1,120 @@
+"""The scalar language's arithmetic, as LLVM instructions on scalars or vectors."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from mgrt.backends.cpu.ir import Function, Value, integer, mangled
+from mgrt.kernel import scalar
+from mgrt.kernel.scalar import BOOL, FLOAT16, FLOAT32, FLOAT64, Scalar
+
+# For floats, signed integers and unsigned ones.
+BINARY = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": ("", "srem", "urem"),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+    "shl": ("", "shl", "shl"),
+    "shr": ("", "ashr", "lshr"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+}
+INTRINSICS = {"abs": "fabs", "rint": "roundeven"}
+
+
+def element_of(dtype: np.dtype) -> str:
+    """The type of a value in a register. Half types are their bits."""
+    if dtype == BOOL:
+        return "i1"
+    return {FLOAT32: "float", FLOAT64: "double"}.get(dtype, f"i{8 * dtype.itemsize}")
+
+
+def literal(node: Scalar) -> Value:
+    element = element_of(node.dtype)
+    if element.startswith("i"):
+        return integer(int.from_bytes(node.attribute, "little", signed=True), element)
+    return Value("0x" + struct.pack(">d", node.number).hex(), element, 1, True)
+
+
+def operate(function: Function, node: Scalar, args: Sequence[Value]) -> Value:
+    """Any node that depends on nothing but its operands."""
+    if node.op == "const":
+        return literal(node)
+    source, element = node.args[0].dtype, element_of(node.dtype)
+    family = 0 if source.kind == "f" else 1 if source.kind == "i" else 2
+    match node.op:
+        case op if op in BINARY:
+            return function.binary(BINARY[op][family], *args)
+        case "neg" if family == 0:
+            return function.pure(element, args[0].width, f"fneg {args[0]}")
+        case "neg":
+            return function.binary("sub", integer(0, element), args[0])
+        case "select":
+            return function.select(*args)
+        case "bitcast":
+            return function.convert("bitcast", args[0], element)
+        case "convert":
+            return _convert(function, args[0], source, node.dtype)
+        case "rarely":
+            return _rarely(function, node, args)
+    return function.intrinsic(INTRINSICS.get(node.op, node.op), *args)
+
+
+def evaluate(function: Function, root: Scalar, parameters: Sequence[Value]) -> Value:
+    """An expression over `parameter` nodes."""
+    values: dict[Scalar, Value] = {}
+    for node in scalar.walk([root]):
+        if node.op == "parameter":
+            values[node] = parameters[node.attribute]
+        else:
+            values[node] = operate(function, node, [values[arg] for arg in node.args])
+    return values[root]
+
+
+def _convert(function: Function, value: Value, source: np.dtype, target: np.dtype) -> Value:
+    element = element_of(target)
+    if source == FLOAT16:
+        return function.convert("fpext", function.convert("bitcast", value, "half"), element)
+    if target == FLOAT16:
+        return function.convert("bitcast", function.convert("fptrunc", value, "half"), element)
+    grows = target.itemsize > source.itemsize or source == BOOL
+    if source.kind == "f" and target.kind == "f":
+        return function.convert("fpext" if grows else "fptrunc", value, element)
+    if source.kind == "f":
+        converted = function.convert("fptosi" if target.kind == "i" else "fptoui", value, element)
+        return function.pure(element, value.width, f"freeze {converted}")
+    if target.kind == "f":
+        return function.convert("sitofp" if source.kind == "i" else "uitofp", value, element)
+    extension = "sext" if source.kind == "i" else "zext"
+    return function.convert(extension if grows else "trunc", value, element)
+
+
+def _rarely(function: Function, node: Scalar, args: Sequence[Value]) -> Value:
+    condition, usual, *operands = function.alike(*args)
+    slow = node.attribute
+    name = ".".join(
+        [slow.__module__, slow.__qualname__, *(mangled(x.element, x.width) for x in operands)]
+    )
+    name = f'"{name}"'
+    if not any(f"@{name}(" in text for text in function.globals):
+        callee = Function()
+        parameters = [Value(f"%p{n}", x.element, x.width) for n, x in enumerate(operands)]
+        body = scalar.outlined(slow, tuple(arg.dtype for arg in node.args[2:]))
+        callee.do(f"ret {callee.splat(evaluate(callee, body, parameters), usual.width)}")
+        signature = f"internal {usual.type} @{name}({', '.join(map(str, parameters))}) noinline"
+        function.globals[callee.text(signature)] = None
+
+    def call() -> list[Value]:
+        exact = function.call(name, usual.element, usual.width, *operands)
+        return [function.select(condition, exact, usual)]
+
+    return function.when(function.across("or", condition), call, [usual], seldom=True)[0]

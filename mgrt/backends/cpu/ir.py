@@ -1,0 +1,232 @@
+"""Writing LLVM IR as text, which is ten times as fast as building it from objects."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, NamedTuple
+
+ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+
+
+class Value(NamedTuple):
+    name: str
+    element: str
+    width: int = 1  # 1 is a plain scalar
+    is_literal: bool = False
+
+    @property
+    def type(self) -> str:
+        return type_of(self.element, self.width)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def type_of(element: str, width: int) -> str:
+    return element if width == 1 else f"<{width} x {element}>"
+
+
+def mangled(element: str, width: int) -> str:
+    """A type as it appears in the name of an intrinsic."""
+    short = {"float": "f32", "double": "f64", "ptr": "p0"}.get(element, element)
+    return short if width == 1 else f"v{width}{short}"
+
+
+def integer(number: int, element: str = "i64") -> Value:
+    return Value(str(number), element, 1, True)
+
+
+def integers(numbers: Sequence[int], element: str) -> Value:
+    if len(numbers) == 1:
+        return integer(int(numbers[0]), element)
+    items = ", ".join(f"{element} {int(number)}" for number in numbers)
+    return Value(f"<{items}>", element, len(numbers), True)
+
+
+class Function:
+    """One function being written.
+
+    `known` maps any key to a value that is available at the current place; loops and branches
+    forget what was learnt inside them.
+    """
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.slots: list[str] = []
+        self.globals: dict[str, None] = {}
+        self.known: dict[Any, Value] = {}
+        self.block = "entry"
+        self._numbers = count()
+
+    def text(self, signature: str) -> str:
+        body = "\n".join((*self.slots, *self.lines))
+        return "\n\n".join((*self.globals, f"define {signature} {ATTRIBUTES} {{\nentry:\n{body}\n}}"))
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def do(self, instruction: str) -> None:
+        self.lines.append(instruction)
+
+    def compute(self, element: str, width: int, instruction: str) -> Value:
+        """An instruction whose result depends on where it stands, such as a load."""
+        name = self.fresh("%v")
+        self.lines.append(f"{name} = {instruction}")
+        return Value(name, element, width)
+
+    def pure(self, element: str, width: int, instruction: str) -> Value:
+        """An instruction that need not be repeated."""
+        if instruction not in self.known:
+            self.known[instruction] = self.compute(element, width, instruction)
+        return self.known[instruction]
+
+    def call(self, name: str, element: str, width: int, *args: Value) -> Value:
+        result = type_of(element, width)
+        if name.startswith("llvm."):
+            self.globals[f"declare {result} @{name}({', '.join(arg.type for arg in args)})"] = None
+        instruction = f"call {result} @{name}({', '.join(map(str, args))})"
+        if element == "void":
+            self.do(instruction)
+            return Value("", element)
+        return self.compute(element, width, instruction)
+
+    def stack_slot(self, nbytes: int) -> Value:
+        name = self.fresh("%slot")
+        self.slots.append(f"{name} = alloca [{nbytes} x i8], align 64")
+        return Value(name, "ptr")
+
+    # Vectors
+
+    def splat(self, value: Value, width: int) -> Value:
+        if value.width == width:
+            return value
+        if value.is_literal:
+            return Value(f"splat ({value})", value.element, width, True)
+        vector = type_of(value.element, width)
+        first = self.pure(value.element, width, f"insertelement {vector} poison, {value}, i32 0")
+        return self.shuffle([0] * width, first)
+
+    def alike(self, *values: Value) -> list[Value]:
+        """The values, with scalars among vectors spread to all lanes."""
+        width = max(value.width for value in values)
+        return [self.splat(value, width) for value in values]
+
+    def shuffle(self, picks: Sequence[int], first: Value, second: Value | None = None) -> Value:
+        """The given lanes of one vector, or of two laid end to end."""
+        if first.width == 1 and second is None:
+            return self.splat(first, len(picks))
+        if first.width == 1:
+            pair = f"insertelement {self.splat(first, 2)}, {second}, i32 1"
+            return self.shuffle(picks, self.pure(first.element, 2, pair))
+        if list(picks) == list(range(first.width)):
+            return first
+        if len(picks) == 1:
+            source = first if second is None or picks[0] < first.width else second
+            lane = picks[0] % first.width
+            return self.pure(first.element, 1, f"extractelement {source}, i32 {lane}")
+        other = second or f"{first.type} poison"
+        instruction = f"shufflevector {first}, {other}, {integers(picks, 'i32')}"
+        return self.pure(first.element, len(picks), instruction)
+
+    def join(self, parts: Sequence[Value]) -> Value:
+        """A power of two of equal vectors, end to end."""
+        while len(parts) > 1:
+            everything = range(2 * parts[0].width)
+            parts = [self.shuffle(everything, *parts[i : i + 2]) for i in range(0, len(parts), 2)]
+        return parts[0]
+
+    def binary(self, operation: str, left: Value, right: Value) -> Value:
+        left, right = self.alike(left, right)
+        element = "i1" if "cmp" in operation else left.element
+        return self.pure(element, left.width, f"{operation} {left}, {right.name}")
+
+    def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
+        width = max(condition.width, if_true.width, if_false.width)
+        arms = self.splat(if_true, width), self.splat(if_false, width)
+        return self.pure(if_true.element, width, f"select {condition}, {arms[0]}, {arms[1]}")
+
+    def convert(self, operation: str, value: Value, element: str) -> Value:
+        if value.element == element:
+            return value
+        return self.pure(element, value.width, f"{operation} {value} to {type_of(element, value.width)}")
+
+    def intrinsic(self, name: str, *args: Value) -> Value:
+        """A call of an intrinsic whose operands and result have one type."""
+        operands = self.alike(*args)
+        _, element, width, _ = operands[0]
+        return self.call(f"llvm.{name}.{mangled(element, width)}", element, width, *operands)
+
+    def across(self, operation: str, vector: Value) -> Value:
+        """The `or` or `umax` of all the lanes."""
+        if vector.width == 1:
+            return vector
+        name = f"llvm.vector.reduce.{operation}.{mangled(vector.element, vector.width)}"
+        return self.call(name, vector.element, 1, vector)
+
+    # Control flow
+
+    def _start(self, block: str) -> None:
+        self.block = block
+        self.do(f"{block}:")
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        outside, self.known = self.known, self.known.copy()
+        yield
+        self.known = outside
+
+    def when(
+        self,
+        condition: Value,
+        body: Callable[[], Sequence[Value] | None],
+        otherwise: Sequence[Value] = (),
+        *,
+        seldom: bool = False,
+    ) -> list[Value]:
+        """Run `body` if the condition holds. Gives what it returns, or else `otherwise`."""
+        before, then, after = self.block, self.fresh("then"), self.fresh("after")
+        weights = ', !prof !{!"branch_weights", i32 1, i32 100000}' if seldom else ""
+        self.do(f"br {condition}, label %{then}, label %{after}{weights}")
+        self._start(then)
+        with self.scope():
+            results = body() or ()
+        self.do(f"br label %{after}")
+        inside = self.block
+        self._start(after)
+        return [
+            self.compute(
+                new.element, new.width, f"phi {new.type} [{new.name}, %{inside}], [{old.name}, %{before}]"
+            )
+            for new, old in zip(results, otherwise, strict=True)
+        ]
+
+    def loop(
+        self,
+        start: Value,
+        stop: Value,
+        body: Callable[[Value, list[Value]], Sequence[Value] | None],
+        carried: Sequence[Value] = (),
+    ) -> list[Value]:
+        """`for counter in range(start, stop): carried = body(counter, carried)`."""
+
+        def at_least_once() -> list[Value]:
+            before, head, after = self.block, self.fresh("loop"), self.fresh("done")
+            self.do(f"br label %{head}")
+            self._start(head)
+            first_line, initial = len(self.lines), (start, *carried)
+            current = [self.compute(value.element, value.width, "") for value in initial]
+            with self.scope():
+                results = list(body(current[0], current[1:]) or ())
+                step = self.binary("add nsw", current[0], integer(1))
+                self.do(f"br {self.binary('icmp ne', step, stop)}, label %{head}, label %{after}")
+            for line, (old, new) in enumerate(zip(initial, (step, *results), strict=True)):
+                arms = f"[{old.name}, %{before}], [{new.name}, %{self.block}]"
+                self.lines[first_line + line] += f"phi {old.type} {arms}"
+            self._start(after)
+            return results
+
+        if start.is_literal and stop.is_literal:
+            return at_least_once() if int(start.name) < int(stop.name) else list(carried)
+        return self.when(self.binary("icmp slt", start, stop), at_least_once, carried)

@@ -1,0 +1,181 @@
+"""A scheduled nest as an LLVM function: `void (const int64_t* arguments, first, last)`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from mgrt._core.sizes import ceil_div, extent_of, product, substitute
+from mgrt.backends.cpu.ir import Function, Value, integer
+from mgrt.backends.cpu.reductions import Accumulator
+from mgrt.backends.cpu.schedule import Loop, Schedule, Segment
+from mgrt.backends.cpu.values import Tile, Values, lane_variable
+from mgrt.kernel import Dim, scalar
+from mgrt.kernel.loops import ENTRY, Nest, Rendered
+from mgrt.kernel.scalar import Buffer, Scalar
+
+CACHE_LINE = 64
+
+
+def write_kernel(nest: Nest, schedule: Schedule) -> Rendered:
+    writer = _Writer(nest, schedule)
+    writer.write()
+    signature = f"void @{ENTRY}(ptr %arguments, i64 %first, i64 %last)"
+    return Rendered(writer.function.text(signature), product(loop.trips for loop in writer.shared))
+
+
+class _Writer:
+    def __init__(self, nest: Nest, schedule: Schedule) -> None:
+        self.nest, self.schedule, self.shared = nest, schedule, schedule.task_loops
+        self.function = Function()
+        self.values = Values(self.function, self.reduce)
+        self.addressing = self.values.addressing
+        self.epilogue = scalar.walk((s.value for s in nest.stores), into_reductions=False)
+        self.task_trips: list[Value] = []
+        self.current: dict[object, Dim] = {}
+
+    def write(self) -> None:
+        function, nest = self.function, self.nest
+        for number, argument in enumerate((*nest.buffers, *nest.sizes)):
+            slot = function.pure("ptr", 1, f"getelementptr i64, ptr %arguments, i64 {number}")
+            if isinstance(argument, Buffer):
+                element = "i64" if argument.immediate else "ptr"
+                self.addressing.bases[argument] = function.compute(element, 1, f"load {element}, {slot}")
+            else:
+                self.addressing.variables[argument] = function.compute("i64", 1, f"load i64, {slot}")
+
+        loops = {loop.axis: loop for loop in self.schedule.loops}
+        tile = Tile({a: lane_variable(a, loops[a].lanes) for a in self.schedule.vector}, {})
+        self.hoist(tile, reductions=False)
+
+        def task(number: Value, _: list[Value]) -> None:
+            for loop in reversed(self.shared[1:]):
+                trips = self.addressing.dim(loop.trips)
+                self.task_trips.insert(0, function.binary("urem", number, trips))
+                number = function.binary("udiv", number, trips)
+            self.task_trips.insert(0, number)
+            self.write_loops(0, tile)
+
+        function.loop(Value("%first", "i64"), Value("%last", "i64"), task)
+        function.do("ret void")
+
+    def write_loops(self, depth: int, tile: Tile) -> None:
+        if depth == len(self.schedule.loops):
+            self.write_tile(tile)
+            return
+        self.hoist(tile, reductions=True)
+        loop = self.schedule.loops[depth]
+        segments = loop.segments()
+        before: Dim = 0
+        for segment in segments:
+            trip = partial(self.write_trip, depth, tile, segment, before)
+            if depth >= len(self.shared):
+                with self.function.scope():
+                    self.addressing.loop(segment.count, lambda number, _: trip(number))  # noqa: B023
+            else:
+                number = self.function.binary("sub", self.task_trips[depth], self.addressing.dim(before))
+                chosen = partial(trip, 0 if segment.count == 1 else self.addressing.counter(number, segment.count))
+                if len(segments) == 1:
+                    chosen()
+                else:
+                    count = self.addressing.dim(segment.count)
+                    self.function.when(self.function.binary("icmp ult", number, count), chosen)
+            before += segment.count
+
+    def write_trip(self, depth: int, tile: Tile, segment: Segment, before: Dim, number: Dim) -> None:
+        loop = self.schedule.loops[depth]
+        self.current[loop.axis] = before + number
+        self.write_loops(depth + 1, tile.enter(loop, segment, number))
+
+    def hoist(self, tile: Tile, reductions: bool) -> None:
+        """Compute the values that the remaining loops do not change."""
+        if not self.schedule.hoists:
+            return
+        ready: dict[Scalar, None] = {}
+        for node in self.nest.nodes:
+            if node.axes.issubset(tile.places):
+                if reductions if node.op == "reduce" else all(arg in ready for arg in node.args):
+                    ready[node] = None
+        self.values.compute(list(ready), tile, tile.points)
+
+    def reduce(self, node: Scalar, tile: Tile) -> None:
+        accumulator = Accumulator(self.values, node, self.schedule.reductions[node])
+        if self.schedule.stream is not None:
+            accumulator.on_step = partial(self.prefetch, tile)
+        accumulator.write(tile)
+
+    def prefetch(self, outer: Tile, tile: Tile) -> None:
+        """Fetch the next columns' weights during these ones, each tile of rows taking a share."""
+        assert self.schedule.stream is not None
+        load, columns, rows = self.schedule.stream
+        buffer, position, _ = load.attribute
+        loops = {loop.axis: loop for loop in self.schedule.loops}
+        (reduction,) = self.nest.reductions
+        steps = self.schedule.reductions[reduction].loops
+        if steps[-1].axis in tile.ragged or len(tile.places[steps[-1].axis]) != steps[-1].unroll:
+            return
+        no_lanes = dict.fromkeys((*outer.vector, *tile.vector), 0)
+        corner = {axis: substitute(at[0], no_lanes) for axis, at in outer.places.items()}
+        origin = corner | {step.axis: 0 for step in steps}
+        here = corner | {step.axis: substitute(tile.places[step.axis][0], no_lanes) for step in steps}
+        start = substitute(position, origin)
+        panel = substitute(position, origin | {columns: corner[columns] + loops[columns].lanes}) - start
+        vectors = loops[columns].unroll
+        row_tiles = 1 if rows is None else loops[rows].trips
+        shares = min(row_tiles, vectors) if isinstance(row_tiles, int) else min(2, vectors)
+        share = 0 if rows is None else self.current[rows]
+        # A panel's progress, times this, is a share's progress.
+        pace = ceil_div(vectors, shares)
+        progress = substitute(position, here) - start
+        ahead = start + vectors * panel + share * pace * panel + pace * progress
+        line = CACHE_LINE // buffer.dtype.itemsize
+        width = loops[columns].lanes * steps[-1].lanes * steps[-1].unroll
+        if isinstance(row_tiles, int) and row_tiles * pace > 2 * vectors or not isinstance(row_tiles, int):
+            from mgrt._core.sizes import minimum
+            ahead = start + vectors * panel + minimum(share, shares - 1) * pace * panel + pace * progress
+        for offset in range(0, pace * width, line):
+            pointer = self.addressing.pointer(buffer, ahead + offset)
+            hints = (integer(number, "i32") for number in (0, 2, 1))  # read, into L2, data
+            self.function.call("llvm.prefetch.p0", "void", 1, pointer, *hints)
+
+    def write_tile(self, tile: Tile) -> None:
+        axis = self.schedule.epilogue_loop
+        if axis is None or len(tile.places[axis]) <= 2:
+            self.store(tile)
+            return
+        # Park the sums, so that a long epilogue is written once and has the registers to itself.
+        function, (reduction,) = self.function, self.nest.reductions
+        self.values.compute([reduction], tile, tile.points)
+        places = tile.places[axis]
+        rows = [replace(tile, places=tile.places | {axis: [place]}) for place in places]
+        sums = [self.values.get(reduction, row, point) for row in rows for point in row.points]
+        parked = function.stack_slot(len(sums) * sums[0].width * reduction.dtype.itemsize)
+
+        def slot(number: Dim) -> Value:
+            offset = self.addressing.dim(number)
+            return function.pure("ptr", 1, f"getelementptr {sums[0].type}, {parked}, {offset}")
+
+        for number, value in enumerate(sums):
+            function.do(f"store {value}, {slot(number)}")
+
+        def finish(number: Dim, _: list[Value]) -> None:
+            place = places[0] + number * (places[1] - places[0])
+            row = replace(tile, places=tile.places | {axis: [place]})
+            for column, point in enumerate(row.points):
+                load = f"load {sums[0].type}, {slot(number * len(row.points) + column)}"
+                function.known[row.key(reduction, point)] = function.compute(*sums[0][1:3], load)
+            self.store(row)
+
+        self.addressing.loop(len(rows), finish)
+
+    def store(self, tile: Tile) -> None:
+        self.values.compute(self.nest.reductions, tile, tile.points)
+        # A few points at a time: enough to overlap their latencies, few enough for the registers.
+        for first in range(0, len(tile.points), 4):
+            points = tile.points[first : first + 4]
+            self.values.compute(self.epilogue, tile, points)
+            for point in points:
+                guards = tile.guards((), self.nest.axes, point)
+                for buffer, position, node in self.nest.stores:
+                    value = self.values.get(node, tile, point)
+                    self.addressing.store(buffer, substitute(position, point), guards, tile.vector, value)

@@ -1,0 +1,190 @@
+"""Matmuls and dense convolutions: rows of broadcast inputs times vectors of packed weights.
+
+A vector holds a few columns. When there are too few columns to fill it, it also holds several
+consecutive terms of each sum (the *split*), which are added across lanes at the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, substitute
+from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule, Stream, power_of_two_above
+from mgrt.backends.cpu.target import Target
+from mgrt.kernel import scalar
+from mgrt.kernel.loops import Nest, factors, typical
+from mgrt.kernel.normal_form import Run, contiguous_runs
+from mgrt.kernel.packing import is_packable_now, pack
+from mgrt.kernel.scalar import Scalar
+
+LATENCY_SLOTS = 8  # accumulators that keep two multiply-add units with a latency of four busy
+CACHED_BYTES = 192 << 10  # weights that stay in the second-level cache while the rows go by
+LONG_EPILOGUE = 14  # operations; a longer one is rolled into a loop
+MANY_ROWS = 16  # with this many, packing a run-time operand pays
+
+
+class Product(NamedTuple):
+    """`sum(inputs * weights)`. Only the weights depend on `columns`, only the inputs on `rows`."""
+
+    node: Scalar
+    inputs: Scalar
+    weights: Scalar
+    columns: list[Expr]
+    rows: list[Expr]
+
+    @property
+    def terms(self) -> tuple[Expr, ...]:
+        axes: tuple[Expr, ...] = self.node.attribute.axes
+        return axes
+
+    @property
+    def column(self) -> Expr:
+        return self.columns[-1]
+
+
+def _find(nest: Nest) -> Product | None:
+    if len(nest.reductions) != 1 or (pair := factors(node := nest.reductions[0])) is None:
+        return None
+    inputs, weights = pair
+    if not node.axes.issuperset(nest.axes) or not weights.axes.issuperset(node.attribute.axes):
+        return None
+    columns = [axis for axis in nest.axes if axis not in inputs.axes]
+    rows = [axis for axis in nest.axes if axis not in weights.axes]
+    columns.sort(key=lambda axis: typical(extent_of(axis)) >= 8)
+    return Product(node, inputs, weights, columns, rows) if columns else None
+
+
+def _is_consecutive(load: Scalar, axis: Expr) -> bool:
+    return bool(coefficient(load.attribute.position, axis) == 1)
+
+
+def _epilogue_length(nest: Nest) -> int:
+    nodes = scalar.walk((store.value for store in nest.stores), into_reductions=False)
+    return sum(node.op not in ("const", "bitcast", "reduce") for node in nodes)
+
+
+def prepare(nest: Nest, target: Target) -> list[Nest] | None:
+    """Pack the weights into panels, `[columns / vector][terms][vector]`, unless they will do."""
+    found = _find(nest)
+    if found is None:
+        return None
+    weights, column, lanes = found.weights, found.column, target.lanes(found.node.dtype.itemsize)
+    if not is_packable_now(weights):
+        few_rows = typical(product(map(extent_of, found.rows))) < MANY_ROWS
+        narrow = isinstance(extent_of(column), int) and extent_of(column) <= 8 * lanes
+        if _is_consecutive(weights, column) and (few_rows or narrow):
+            return [nest]
+        if few_rows and _is_consecutive(weights, found.terms[-1]):
+            return [nest]
+
+    terms = contiguous_runs(nest, found.terms, ignoring=weights)
+    columns = contiguous_runs(nest, found.columns, ignoring=weights)
+    split = _choose_split(nest, found, columns[-1], terms, lanes)
+    others = [(a,) for a in nest.axes if a in weights.axes and a not in found.columns]
+    blocks = {columns[-1]: lanes // split} | ({terms[-1]: split} if split > 1 else {})
+    return pack(nest, weights, [*others, *columns, *terms], blocks)
+
+
+def _choose_split(nest: Nest, found: Product, columns: Run, terms: list[Run], lanes: int) -> int:
+    """It depends on the weights' shape alone, so that every variant can share one packing."""
+    width, inner = product(map(extent_of, columns)), product(map(extent_of, terms[-1]))
+    if not (isinstance(width, int) and isinstance(inner, int)):
+        return 1
+    if not _is_consecutive(found.inputs, found.terms[-1]):
+        return 1
+    outer = typical(product(extent_of(axis) for run in terms[:-1] for axis in run))
+
+    def operations(split: int) -> float:
+        vectors = ceil_div(width, lanes // split)
+        steps = outer * (ceil_div(inner, split) + (inner % split != 0))
+        # Adding across lanes; and stores that are narrower than a vector, unless rows adjoin.
+        finish = 3 * (split - 1) / split + _epilogue_length(nest) / split + (vectors > 1)
+        return float(vectors * (steps * (1.04 if split > 1 else 1) + finish))
+
+    return min((1 << n for n in range(lanes.bit_length() - 1)), key=operations)
+
+
+def schedule(nest: Nest, target: Target) -> Schedule | None:
+    found = _find(nest)
+    if found is None:
+        return None
+    weights, column, lanes = found.weights, found.column, target.lanes(found.node.dtype.itemsize)
+    buffer, position, _ = weights.attribute
+    split = 1
+    if buffer.padded:
+        origin = dict.fromkeys(weights.axes, 0)
+        split = substitute(position, origin | {column: 1}) - substitute(position, origin)
+    elif not _is_consecutive(weights, column):
+        return None
+
+    row = max(reversed(found.rows), key=lambda axis: min(typical(extent_of(axis)), 16), default=None)
+    column_loop, row_loop = min(
+        _tiles(found, column, row, split, target), key=lambda tile: _cycles(*tile)
+    )
+    slots = column_loop.unroll * (row_loop.lanes * row_loop.unroll if row_loop else 1)
+    copies = min(ceil_div(LATENCY_SLOTS, slots), ceil_div(typical(extent_of(found.terms[-1])), 8 * split))
+    last = Loop(found.terms[-1], split, _steps_unrolled(found, split, slots, copies))
+    plan = Accumulation((*map(Loop, found.terms[:-1]), last), copies, column)
+
+    inner = [loop for loop in (row_loop,) if loop]
+    batch = [Loop(a) for a in nest.axes if a not in found.rows and a not in found.columns]
+    rows = [Loop(axis) for axis in found.rows if axis != row] + inner
+    columns = [*map(Loop, found.columns[:-1]), column_loop]
+    weight_count = product(map(extent_of, (*found.columns, *found.terms)))
+    weight_bytes = weights.dtype.itemsize * typical(weight_count)
+    streams = weight_bytes > CACHED_BYTES or not isinstance(weight_count, int)
+    return Schedule(
+        batch + (columns + rows if streams else rows + columns),
+        tuple(loop.axis for loop in (*inner, column_loop) if loop.lanes > 1),
+        {found.node: plan},
+        hoists=False,
+        epilogue_loop=row if _epilogue_length(nest) > LONG_EPILOGUE else None,
+        stream=Stream(weights, column, row) if streams and buffer.padded and buffer.constant and row else None,
+    )
+
+
+def _tiles(
+    found: Product, column: Expr, row: Expr | None, split: int, target: Target
+) -> Iterator[tuple[Loop, Loop | None]]:
+    """The tiles whose accumulators, weights and one input fit in the registers."""
+    lanes = target.lanes(found.node.dtype.itemsize) // split
+    most = ceil_div(typical(extent_of(column)), lanes)
+    if row is None:
+        for vectors in range(1, min(most, target.registers // 2) + 1):
+            yield Loop(column, lanes, vectors), None
+        return
+    height = extent_of(row)
+    row_lanes = min(split, power_of_two_above(height)) if isinstance(height, int) else split
+    # Rows that are a run-time distance apart each take an integer register.
+    tallest = 14 if isinstance(coefficient(found.inputs.attribute.position, row), int) else 8
+    for vectors in range(1, min(most, 6) + 1):
+        fitting = min((target.registers - 1 - vectors) // vectors, max(tallest, row_lanes))
+        for unroll in range(1, max(min(fitting // row_lanes, typical(height)), vectors == 1) + 1):
+            yield Loop(column, lanes, vectors), Loop(row, row_lanes, unroll)
+
+
+def _cycles(columns: Loop, rows: Loop | None) -> float:
+    """For one term of every sum, with two multiply-adds and two loads a cycle."""
+
+    def tiles(loop: Loop) -> list[tuple[float, int]]:
+        extent = extent_of(loop.axis)
+        if isinstance(extent, int):
+            return [(typical(segment.count), segment.unroll) for segment in loop.segments()]
+        return [(typical(extent) / loop.lanes / loop.unroll, loop.unroll)]
+
+    heights = [(n, rows.lanes * unroll) for n, unroll in tiles(rows)] if rows else [(1.0, 1)]
+    total = 0.0
+    for across, vectors in tiles(columns):
+        for down, height in heights:
+            # A vector of weights comes from further away than an input does.
+            loads = 1.5 * vectors + height
+            total += across * down * (max(vectors * height, loads, LATENCY_SLOTS) + 0.25 * loads)
+    return total / 2
+
+
+def _steps_unrolled(found: Product, split: int, slots: int, copies: int) -> int:
+    steps = ceil_div(extent_of(found.terms[-1]), split)
+    if isinstance(steps, int) and steps * slots <= 100:
+        return steps
+    return copies if copies > 1 or slots > 16 else 2

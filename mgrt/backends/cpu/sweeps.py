@@ -1,0 +1,179 @@
+"""Schedules that follow memory: elementwise work, reductions, pools and depthwise convolutions."""
+
+from __future__ import annotations
+
+from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product
+from mgrt.backends.cpu.products import LATENCY_SLOTS, LONG_EPILOGUE
+from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule, power_of_two_above
+from mgrt.backends.cpu.target import Target
+from mgrt.kernel import Dim, scalar
+from mgrt.kernel.loops import Nest, factors, stride, typical
+from mgrt.kernel.normal_form import contiguous_runs
+from mgrt.kernel.packing import is_packable_now, pack
+from mgrt.kernel.scalar import Scalar
+
+UNROLLED_OPERATIONS = 2400  # in one trip; past this, unrolling only costs time to compile
+MAX_WINDOW = 11  # a window this wide is unrolled, so that neighbouring points share loads
+
+
+def prepare(nest: Nest) -> list[Nest]:
+    """Lay a constant factor out along the axis that its partner's vectors will follow."""
+    if len(nest.reductions) != 1 or (pair := factors(nest.reductions[0])) is None:
+        return [nest]
+    inputs, weights = pair
+    terms = nest.reductions[0].attribute.axes
+    if not is_packable_now(weights) or not weights.axes.issuperset(terms):
+        return [nest]
+    own = [(axis,) for axis in nest.axes if axis in weights.axes]
+    runs = contiguous_runs(nest, terms, ignoring=weights)
+    vector = [run for run in own if _is_unit(inputs.attribute.position, run[0])][-1:]
+    return pack(nest, weights, [run for run in own if run not in vector] + runs + vector)
+
+
+def _is_unit(position: Dim, axis: Expr) -> bool:
+    return coefficient(position, axis) in (1, -1)
+
+
+def _length(axis: Expr) -> int:
+    return typical(extent_of(axis))
+
+
+def _lanes_for(axis: Expr, lanes: int) -> int:
+    extent = extent_of(axis)
+    return min(lanes, power_of_two_above(extent)) if isinstance(extent, int) else lanes
+
+
+def _unroll_for(axis: Expr, lanes: int, most: int) -> int:
+    """The largest unrolling that leaves no small tile at the end, if there is a good one."""
+    vectors = ceil_div(extent_of(axis), lanes)
+    if not isinstance(vectors, int):
+        return max(most, 1)
+    return max(ceil_div(vectors, ceil_div(vectors, max(most, 1))), 1)
+
+
+def _operations(roots: list[Scalar] | tuple[Scalar, ...]) -> int:
+    nodes = scalar.walk(roots, into_reductions=False)
+    return sum(node.op not in ("const", "bitcast") for node in nodes) or 1
+
+
+def _main_position(reduction: Scalar) -> Dim:
+    """Where the operand that depends on the most loops lies."""
+    loads = [n for n in scalar.walk(reduction.args, into_reductions=False) if n.op == "load"]
+    position: Dim = max(loads, key=lambda n: len(n.axes)).attribute.position if loads else 0
+    return position
+
+
+def schedule(nest: Nest, target: Target) -> Schedule:
+    sized = [n for n in nest.nodes if n.op not in ("const", "index", "checked") and n.axes]
+    floats = [n for n in sized if scalar.is_float(n.dtype)]
+    lanes = target.lanes(max((n.dtype.itemsize for n in floats or sized), default=4))
+    lanes = min(lanes, 32)
+    if not nest.reductions:
+        return Schedule(*_along(list(nest.axes), list(nest.axes), nest, lanes))
+
+    rows = [axis for axis in nest.axes if any(axis in node.axes for node in nest.reductions)]
+    others = [axis for axis in nest.axes if axis not in rows]
+    first = nest.reductions[0]
+    position = _main_position(first)
+    along_terms = [axis for axis in first.attribute.axes if _is_unit(position, axis)]
+    along_rows = [axis for axis in rows if _is_unit(position, axis)]
+    long_terms = any(_length(axis) >= min(lanes // 2, 8) for axis in along_terms)
+    is_window = bool(first.attribute.guards) and bool(rows)
+    if not rows or (long_terms and not is_window and not _slides_along(position, along_rows, along_terms, lanes)):
+        return _across_terms(nest, rows, others, lanes, target)
+    vector = max(along_rows, key=lambda axis: min(_length(axis), lanes), default=rows[-1])
+    return _across_rows(nest, rows, others, vector, lanes, target)
+
+
+def _slides_along(position: Dim, rows: list[Expr], terms: list[Expr], lanes: int) -> bool:
+    """Whether consecutive results read consecutive elements, as under a filter with stride 1."""
+    return any(_length(axis) >= lanes for axis in rows)
+
+
+def _along(
+    order: list[Expr], candidates: list[Expr], nest: Nest, lanes: int
+) -> tuple[list[Loop], tuple[Expr, ...]]:
+    """Loops with vectors along the last of the candidates, and the one before if that is short."""
+    loops = {axis: Loop(axis) for axis in order}
+    most = min(max(UNROLLED_OPERATIONS // _operations([s.value for s in nest.stores]), 1), 4)
+    for axis in reversed(candidates[-2:]):
+        taken = _lanes_for(axis, lanes)
+        # Guards on an axis that is unrolled in full are decided now.
+        short = isinstance(extent_of(axis), int) and _length(axis) <= 2 * most * taken
+        unroll = _unroll_for(axis, taken, 2 * most if short else most)
+        loops[axis] = Loop(axis, taken, unroll)
+        lanes, most = lanes // taken, most // unroll
+        if lanes == 1:
+            break
+    return list(loops.values()), tuple(axis for axis, loop in loops.items() if loop.lanes > 1)
+
+
+def _across_terms(
+    nest: Nest, rows: list[Expr], others: list[Expr], lanes: int, target: Target
+) -> Schedule:
+    """Each vector holds consecutive terms of one result."""
+    loops, vector = _along(rows + others, others, nest, lanes)
+    together = 1
+    if rows and not others and len(nest.reductions) == 1:
+        # Several results at once share the adding across lanes, and fill the epilogue's vectors.
+        most = min(max(256 // _operations(nest.reductions[0].args), 1), target.registers // 4)
+        together = _lanes_for(rows[-1], min(power_of_two_above(most + 1) // 2, lanes))
+        loops[-1] = Loop(rows[-1], together)
+        vector = (rows[-1],) * (together > 1)
+    plans = {}
+    for node in nest.reductions:
+        position = _main_position(node)
+        *outer, last = sorted(node.attribute.axes, key=lambda a: (_is_unit(position, a), _length(a) >= lanes))
+        taken = _lanes_for(last, lanes)
+        copies = _unroll_for(last, taken, min(4, LATENCY_SLOTS // together))
+        plans[node] = Accumulation((*map(Loop, outer), Loop(last, taken, copies)), copies)
+    return Schedule(loops, vector, plans, shareable=len(rows))
+
+
+def _across_rows(
+    nest: Nest, rows: list[Expr], others: list[Expr], vector: Expr, lanes: int, target: Target
+) -> Schedule:
+    """Each vector holds one term of consecutive results."""
+    first = nest.reductions[0]
+    position, window = _main_position(first), first.attribute.axes[-1]
+    slides = (a for a in rows if a != vector and _is_multiple(coefficient(position, a), coefficient(position, window)))
+    neighbour = min(slides, key=lambda axis: stride(position, axis), default=None)
+    sliding = isinstance(extent_of(window), int) and _length(window) <= MAX_WINDOW and not others
+    room = target.registers // 2 if len(nest.reductions) == 1 and not others else 2
+    room = max(min(room, UNROLLED_OPERATIONS // 8 // _operations(first.args)), 1)
+
+    loops = {axis: Loop(axis) for axis in (*(a for a in rows if a != vector), vector, *others)}
+    taken = _lanes_for(vector, lanes)
+    if neighbour is None and taken < lanes and len(rows) > 1:
+        neighbour = [axis for axis in rows if axis != vector][-1]
+    if neighbour is not None and (sliding or taken < lanes):
+        beside = _lanes_for(neighbour, lanes // taken)
+        most = min(room, target.registers - 4 - min(_length(window), 7), 12)
+        loops[neighbour] = Loop(neighbour, beside, _unroll_for(neighbour, beside, most))
+        loops[vector] = Loop(vector, taken)
+    else:
+        loops[vector] = Loop(vector, taken, _unroll_for(vector, taken, room))
+    slots = product(loop.unroll for loop in loops.values())
+
+    plans = {}
+    for node in nest.reductions:
+        *outer, last = node.attribute.axes
+        copies = max(min(LATENCY_SLOTS // slots, _length(last) // 8, 4), 1)
+        whole = isinstance(extent_of(last), int) and _length(last) <= MAX_WINDOW
+        unroll = _length(last) if whole else copies
+        plans[node] = Accumulation((*map(Loop, outer), Loop(last, 1, unroll)), copies, sliding=whole)
+    long_epilogue = _operations([store.value for store in nest.stores]) > LONG_EPILOGUE + 1
+    rolled = max(loops.values(), key=lambda loop: loop.unroll).axis
+    return Schedule(
+        list(loops.values()),
+        tuple(axis for axis, loop in loops.items() if loop.lanes > 1),
+        plans,
+        shareable=len(rows),
+        hoists=bool(others) or len(nest.reductions) > 1,
+        epilogue_loop=rolled if long_epilogue and not others and len(nest.reductions) == 1 else None,
+    )
+
+
+def _is_multiple(step: Dim | None, unit: Dim | None) -> bool:
+    """Whether a step is a few units, as from one place of a window to the next."""
+    return step is not None and unit is not None and any(step == n * unit for n in range(1, 5))
