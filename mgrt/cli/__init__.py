@@ -1,0 +1,37 @@
+"""The `mgrt` command. Each subcommand is a module with `add_arguments` and `execute`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from mgrt._core.errors import Error
+from mgrt.cli import bench, run
+
+FAILURE = 1
+INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command line, and returns its exit code."""
+    parser = argparse.ArgumentParser(prog="mgrt", description="Run and time tensor programs.")
+    parser.add_argument("command", choices=["run", "bench"], help="see `mgrt COMMAND --help`")
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    name = parser.parse_args(words[:1]).command
+    command = {"run": run, "bench": bench}[name]
+    # argparse's own subparsers do not let options stand between positional arguments.
+    parser = argparse.ArgumentParser(prog=f"mgrt {name}", description=command.__doc__)
+    command.add_arguments(parser)
+    parser.add_argument("--device", default="cpu", help="a comp node, such as cpu or gpu0")
+    options = parser.parse_intermixed_args(words[1:])
+    try:
+        command.execute(options)
+    except (Error, OSError, ValueError, TypeError, IndexError, ModuleNotFoundError) as error:
+        named = isinstance(error, OSError) and error.filename
+        message = f"{error.filename}: {error.strerror}" if named else error
+        print(f"mgrt: error: {message}", file=sys.stderr)
+        return FAILURE
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return 0

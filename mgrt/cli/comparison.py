@@ -1,0 +1,62 @@
+"""Setting mgrt beside its peers: first the answers, then the times."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mgrt._core.errors import Error
+from mgrt._core.tensor import Tensor
+from mgrt.cli.timing import Contestant, Schedule, race
+
+OURS = "mgrt"
+TOLERANCE = 1e-3
+
+
+class Comparison(NamedTuple):
+    """One piece of work: each contestant's seconds a call, and the error in mgrt's answer."""
+
+    name: str
+    seconds: dict[str, float]
+    error: float
+
+    @property
+    def ratio(self) -> float | None:
+        """The fastest peer's time over ours."""
+        peers = [seconds for name, seconds in self.seconds.items() if name != OURS]
+        return min(peers) / self.seconds[OURS] if peers else None
+
+
+def compare(
+    name: str, contestants: Mapping[str, Contestant], expected: Any, schedule: Schedule
+) -> Comparison:
+    """Races contestants, which must all give the expected answer."""
+    errors = {}
+    for label, contestant in contestants.items():
+        errors[label] = relative_error(contestant.function(*contestant.arguments), expected)
+        if not errors[label] < TOLERANCE:
+            raise Error(
+                f"{name}: the answer of {label} has a relative error of {errors[label]:.2g}"
+            )
+    return Comparison(name, race(contestants, schedule), errors[OURS])
+
+
+def relative_error(results: Any, expected: Any) -> float:
+    """The worst relative L2 error among several arrays; infinite if a shape differs or for NaN."""
+    worst = 0.0
+    for result, reference in zip(_arrays(results), _arrays(expected), strict=True):
+        if result.shape != reference.shape:
+            return math.inf
+        scale = max(float(np.linalg.norm(reference)), math.ulp(0.0))
+        error = float(np.linalg.norm(result - reference)) / scale
+        worst = max(worst, math.inf if math.isnan(error) else error)
+    return worst
+
+
+def _arrays(results: Any) -> list[np.ndarray]:
+    flat = results if isinstance(results, tuple | list) else [results]
+    hosted = (each.numpy() if isinstance(each, Tensor) else each for each in flat)
+    return [np.asarray(each).astype(np.float64) for each in hosted]

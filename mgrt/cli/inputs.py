@@ -1,0 +1,85 @@
+"""A model's inputs, from the words of a command line."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mgrt._core.executable import Port
+
+Input = np.ndarray | int | float
+
+
+def add_inputs_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs",
+        nargs="*",
+        default=[],
+        metavar="[NAME=]INPUT",
+        help="a .npy file or a number; those without a name fill the other inputs in order",
+    )
+
+
+def assign(words: Sequence[str], ports: Sequence[Port]) -> dict[str, str]:
+    """The text that each input was given, by name or by position."""
+    named: dict[str, str] = {}
+    positional = []
+    for word in words:
+        name = next((port.name for port in ports if word.startswith(f"{port.name}=")), None)
+        if name in named:
+            raise ValueError(f"the input {name!r} is given twice")
+        if name is not None:
+            named[name] = word[len(name) + 1 :]
+        elif "=" in word and not Path(word).exists():
+            raise ValueError(f"{word!r} names no input; the model takes {describe(ports)}")
+        else:
+            positional.append(word)
+    free = [port.name for port in ports if port.name not in named]
+    if len(positional) > len(free):
+        raise ValueError(f"too many inputs; the model takes {describe(ports)}")
+    return named | dict(zip(free, positional, strict=False))
+
+
+def describe(ports: Sequence[Port]) -> str:
+    """Names, dtypes and declared shapes, for a message."""
+    described = []
+    for port in ports:
+        sizes = ["..."] if port.shape is None else ["?" if n is None else n for n in port.shape]
+        described.append(f"{port.name} {port.dtype}[{', '.join(map(str, sizes))}]")
+    return ", ".join(described) or "none"
+
+
+def read_inputs(words: Sequence[str], ports: Sequence[Port]) -> dict[str, Input]:
+    """The inputs that the words give, which may not be all."""
+    return {name: _read(text) for name, text in assign(words, ports).items()}
+
+
+def _read(text: str) -> Input:
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(text)
+    with open(text, "rb") as file:
+        try:
+            return np.lib.format.read_array(file, allow_pickle=False)
+        except ValueError as error:
+            raise ValueError(f"cannot read {text} as a .npy file: {error}") from None
+
+
+def make_up(port: Port, shapes: Mapping[str, str], rng: np.random.Generator) -> np.ndarray:
+    """Random floats, or zeros, which are safe as indices. Sizes left open are 1."""
+    if port.name in shapes:
+        sizes = shapes[port.name].split("x")
+        if not all(map(str.isdecimal, sizes)):
+            raise ValueError(f"expected a shape such as 1x3x48x192, got {shapes[port.name]!r}")
+        shape = [int(size) for size in sizes]
+    elif port.shape is None:
+        raise ValueError(f"the input {port.name!r} declares no shape: give it with --shape")
+    else:
+        shape = [size if isinstance(size, int) else 1 for size in port.shape]
+    if port.dtype.kind in "biu":
+        return np.zeros(shape, port.dtype)
+    return rng.standard_normal(shape).astype(port.dtype)

@@ -1,0 +1,62 @@
+"""Run an ONNX model once, and summarise or save its outputs."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+import mgrt
+from mgrt.cli.inputs import add_inputs_argument, describe, read_inputs
+from mgrt.cli.tables import new_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="an .onnx file")
+    add_inputs_argument(parser)
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FOLDER", help="save each output there as NAME.npy"
+    )
+
+
+def execute(options: argparse.Namespace) -> None:
+    model = mgrt.load(options.model, device=options.device)
+    inputs = read_inputs(options.inputs, model.inputs)
+    if missing := [port for port in model.inputs if port.name not in inputs]:
+        raise ValueError(f"missing inputs: {describe(missing)}")
+    results = [np.asarray(result) for result in model(*(inputs[p.name] for p in model.inputs))]
+    names = [port.name for port in model.outputs]
+
+    table = new_table("output", "dtype", "shape", "min", "mean", "max")
+    for name, result in zip(names, results, strict=True):
+        table.add_row(Text(name), str(result.dtype), str(result.shape), *_statistics(result))
+    Console().print(table)
+
+    if options.output is not None:
+        options.output.mkdir(parents=True, exist_ok=True)
+        for file_name, result in zip(_file_names(names), results, strict=True):
+            # The .npy format has no bfloat16; float32 holds it exactly.
+            saved = result.astype(np.float32) if result.dtype.kind == "V" else result
+            np.save(options.output / file_name, saved)
+            print(f"saved {options.output / file_name}")
+
+
+def _statistics(result: np.ndarray) -> list[str]:
+    if result.size == 0:
+        return []
+    wide = result.astype(np.float64)
+    with np.errstate(all="ignore"):
+        return [f"{value:.6g}" for value in (wide.min(), wide.mean(), wide.max())]
+
+
+def _file_names(names: Sequence[str]) -> list[str]:
+    """A model's names may hold anything, but these stay in one folder and differ."""
+    stems = [re.sub(r"[^\w-]", "_", name)[:100] for name in names]
+    if len({stem.lower() for stem in stems}) < len(stems):
+        stems = [f"{position}_{stem}" for position, stem in enumerate(stems)]
+    return [f"{stem}.npy" for stem in stems]

@@ -1,0 +1,214 @@
+"""Arithmetic, comparisons, casts and activations."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, Literal
+
+import numpy as np
+
+from mgrt import nn, ops
+from mgrt._core.errors import ModelError
+from mgrt._core.guards import size_max, size_min
+from mgrt._core.var import Var
+from mgrt.kernel.scalar import is_float
+from mgrt.onnx import known
+from mgrt.onnx.known import Edge, Known, Length, as_var
+from mgrt.onnx.registry import Operand, Unread, converter
+
+Rule = Callable[..., Any]
+
+
+def _unary(name: str, since: int, function: Rule, fold: Rule | None = None) -> None:
+    @converter(name, since=since, fold=fold)
+    def convert(x: Var) -> Var:
+        return function(x)
+
+
+def _binary(
+    name: str, since: int, function: Rule, fold: Rule | None = None, dtype: type | None = None
+) -> None:
+    @converter(name, since=since, fold=fold, fold_dtype=dtype)
+    def convert(a: Var, b: Var) -> Var:
+        return function(a, b)
+
+
+def _variadic(name: str, function: Rule, fold: Rule) -> None:
+    @converter(name, since=8, fold=lambda *elements: reduce(fold, elements))
+    def convert(*terms: Var) -> Var:
+        return reduce(function, terms)
+
+
+_unary("Abs", 6, ops.abs, lambda n: size_max(n, -n))
+_unary("Acos", 7, ops.acos)
+_unary("Acosh", 9, ops.acosh)
+_unary("Asin", 7, ops.asin)
+_unary("Asinh", 9, ops.asinh)
+_unary("Atan", 7, ops.atan)
+_unary("Atanh", 9, ops.atanh)
+_unary("BitwiseNot", 18, ops.bitwise_invert)
+_unary("Ceil", 6, ops.ceil)
+_unary("Cos", 7, ops.cos)
+_unary("Cosh", 9, ops.cosh)
+_unary("Exp", 6, ops.exp)
+_unary("Expm1", 29, ops.expm1)
+_unary("Floor", 6, ops.floor)
+_unary("HardSwish", 14, lambda x: x * nn.hard_sigmoid(x, 1 / 6, 0.5))
+_unary("IsNaN", 9, ops.isnan)
+_unary("Log", 6, ops.log)
+_unary("Log1p", 29, ops.log1p)
+_unary("Mish", 18, lambda x: x * ops.tanh(ops.logaddexp(x, 0)))
+_unary("Neg", 6, ops.negative, operator.neg)
+_unary("Not", 1, ops.logical_not, operator.not_)
+_unary("Reciprocal", 6, ops.reciprocal)
+_unary("Relu", 6, nn.relu)
+_unary("Round", 11, ops.round)
+_unary("Sigmoid", 6, nn.sigmoid)
+_unary("Sign", 9, ops.sign)
+_unary("Sin", 7, ops.sin)
+_unary("Sinh", 9, ops.sinh)
+_unary("Softplus", 1, lambda x: ops.logaddexp(x, 0))
+_unary("Softsign", 1, lambda x: x / (1 + ops.abs(x)))
+_unary("Sqrt", 6, ops.sqrt)
+_unary("Tan", 7, ops.tan)
+_unary("Tanh", 6, ops.tanh)
+_unary("Erf", 9, lambda x: ops.astype(ops.erf(x), x.dtype, copy=False))
+
+_binary("Add", 7, ops.add, operator.add)
+_binary("Sub", 7, ops.subtract, operator.sub)
+_binary("Mul", 7, ops.multiply, operator.mul)
+_binary("And", 7, ops.logical_and, operator.and_)
+_binary("Or", 7, ops.logical_or, operator.or_)
+_binary("Xor", 7, ops.logical_xor, operator.xor)
+_binary("BitwiseAnd", 18, ops.bitwise_and)
+_binary("BitwiseOr", 18, ops.bitwise_or)
+_binary("BitwiseXor", 18, ops.bitwise_xor)
+_binary("Equal", 7, ops.equal, operator.eq, bool)
+_binary("Greater", 7, ops.greater, operator.gt, bool)
+_binary("GreaterOrEqual", 12, ops.greater_equal, operator.ge, bool)
+_binary("Less", 7, ops.less, operator.lt, bool)
+_binary("LessOrEqual", 12, ops.less_equal, operator.le, bool)
+_binary("PRelu", 7, lambda x, slope: ops.where(x < 0, x * slope, x))
+
+_variadic("Max", ops.maximum, size_max)
+_variadic("Min", ops.minimum, size_min)
+_variadic("Sum", ops.add, operator.add)
+
+
+@converter("Mean", since=8)
+def mean(*terms: Var) -> Var:
+    return reduce(ops.add, terms) / len(terms)
+
+
+def _truncated_quotient(a: Length, b: Length) -> Length:
+    if b == 0:
+        return 0
+    return a // b if (a < 0) == (b < 0) else -(-a // b)
+
+
+@converter("Div", since=7, fold=_truncated_quotient)
+def divide(a: Var, b: Var) -> Var:
+    """Integers round towards zero, as in C."""
+    return a / b if is_float(a.dtype) else (a - ops.fmod(a, b)) // b
+
+
+@converter("Mod", since=10)
+def modulo(a: Unread, b: Unread, *, fmod: Literal[0, 1] = 0) -> Edge:
+    if fmod:
+        return ops.fmod(as_var(a), as_var(b))
+    return known.fold(lambda n, m: n % m if m else 0, (a, b), None) or as_var(a) % as_var(b)
+
+
+@converter("Pow", since=7)
+def power(x: Var, exponent: Operand) -> Var:
+    """The result has the dtype of the base."""
+    if (
+        isinstance(exponent, Known)
+        and exponent.is_constant
+        and exponent.ndim <= x.ndim
+        and exponent.elements.ravel().tolist() in ([2], [3])
+    ):
+        # Exporters write squares and cubes this way, and a general power is far slower.
+        return reduce(ops.multiply, [x] * int(exponent.elements.item()))
+    return ops.astype(ops.pow(x, as_var(exponent)), x.dtype, copy=False)
+
+
+@converter("Where", since=9, fold=lambda condition, a, b: a if condition else b)
+def where(condition: Var, a: Var, b: Var) -> Var:
+    return ops.where(condition, a, b)
+
+
+@converter("Clip", since=6)
+def clip(x: Var, min: Var | None = None, max: Var | None = None) -> Var:
+    """Where the bounds cross, the upper one wins."""
+    return ops.clip(x, min, max)
+
+
+@converter("IsInf", since=10)
+def is_infinite(x: Var, *, detect_negative: int = 1, detect_positive: int = 1) -> Var:
+    return ops.isinf(x) & ops.where(x < 0, bool(detect_negative), bool(detect_positive))
+
+
+@converter("Identity", since=1)
+def identity(x: Unread) -> Edge:
+    return x
+
+
+@converter("Dropout", since=7)
+def dropout(
+    x: Unread, ratio: Unread | None = None, training_mode: Operand | None = None, *, seed: int = 0
+) -> Edge:
+    if training_mode is None or (isinstance(training_mode, Known) and not training_mode.elements):
+        return x
+    raise ModelError("training mode is not supported")
+
+
+@converter("Cast", since=6)
+def cast(x: Operand, *, to: np.dtype, saturate: int = 1, round_mode: str = "up") -> Edge:
+    """`saturate` and `round_mode` concern only 8-bit floats, which are refused as dtypes."""
+    if x.dtype == to:
+        return x
+    folded = None if is_float(to) else known.fold(lambda number: number, [x], to)
+    return folded or as_var(x).astype(to)
+
+
+@converter("CastLike", since=15)
+def cast_like(x: Operand, like: Operand, *, saturate: int = 1, round_mode: str = "up") -> Edge:
+    return cast(x, to=like.dtype)
+
+
+@converter("HardSigmoid", since=6)
+def hard_sigmoid(x: Var, *, alpha: float = 0.2, beta: float = 0.5) -> Var:
+    return nn.hard_sigmoid(x, alpha, beta)
+
+
+@converter("LeakyRelu", since=6)
+def leaky_relu(x: Var, *, alpha: float = 0.01) -> Var:
+    return nn.leaky_relu(x, alpha)
+
+
+@converter("ThresholdedRelu", since=10)
+def thresholded_relu(x: Var, *, alpha: float = 1.0) -> Var:
+    return ops.where(x > alpha, x, 0)
+
+
+@converter("Elu", since=6)
+def elu(x: Var, *, alpha: float = 1.0) -> Var:
+    return ops.where(x < 0, alpha * ops.expm1(x), x)
+
+
+@converter("Selu", since=6)
+def selu(x: Var, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Var:
+    return gamma * elu(x, alpha=alpha)
+
+
+@converter("Swish", since=24)
+def swish(x: Var, *, alpha: float = 1.0) -> Var:
+    return x * nn.sigmoid(alpha * x)
+
+
+@converter("Gelu", since=20)
+def gelu(x: Var, *, approximate: Literal["none", "tanh"] = "none") -> Var:
+    return nn.gelu(x, approximate=approximate == "tanh")

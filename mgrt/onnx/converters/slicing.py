@@ -1,0 +1,117 @@
+"""Operators that select elements, or add some at the borders."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Literal
+
+from mgrt import ops
+from mgrt._core.errors import GraphError, ModelError
+from mgrt._core.guards import size_max
+from mgrt._core.var import Var
+from mgrt.onnx.known import Known, Length, as_var, is_small
+from mgrt.onnx.registry import Ints, Lengths, Operand, converter
+from mgrt.ops.arguments import as_axes, as_axis
+
+# Exporters spell "to the end" as the largest int64. This is as far, with room for arithmetic.
+_FAR = 2**62
+
+
+def _along(axis: int, part: slice) -> tuple[slice, ...]:
+    return (*[slice(None)] * axis, part)
+
+
+@converter("Slice", since=1)
+def slice_(
+    x: Operand, starts: Lengths, ends: Lengths, axes: Ints | None = None, steps: Ints | None = None
+) -> Operand:
+    axes = as_axes(range(len(starts)) if axes is None else axes, x.ndim)
+    steps = [1] * len(starts) if steps is None else steps
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        raise ModelError("its starts, ends, axes and steps differ in length")
+    index = [slice(None)] * x.ndim
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        index[axis] = _python_slice(x.shape[axis], start, end, step)
+    return x[tuple(index)]
+
+
+def _python_slice(size: Length, start: Length, end: Length, step: int) -> slice:
+    start, end = (min(max(n, -_FAR), _FAR) if isinstance(n, int) else n for n in (start, end))
+    if step < 0 and start < 0:
+        # Going backwards from before the first element, ONNX starts at it; Python takes nothing.
+        start = size_max(start + size, 0)
+    return slice(start, end, step)
+
+
+@converter("Split", since=2, outputs=None, counts_outputs=True)
+def split(
+    x: Operand,
+    split: Lengths | None = None,
+    *,
+    output_count: int,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> list[Operand]:
+    axis = as_axis(axis, x.ndim)
+    size = x.shape[axis]
+    if split is None:
+        count = num_outputs or output_count
+        # Only `num_outputs` allows a shorter last part.
+        part = -(-size // count)
+        split = [part] * (count - 1) + [size - part * (count - 1) if num_outputs else part]
+    if len(split) != output_count or sum(split) != size or any(part < 0 for part in split):
+        raise GraphError(f"cannot split a size of {size} into {output_count} parts of {split}")
+    bounds = itertools.pairwise([0, *itertools.accumulate(split)])
+    return [x[_along(axis, slice(start, stop))] for start, stop in bounds]
+
+
+@converter("Gather", since=1)
+def gather(x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
+    axis = as_axis(axis, x.ndim)
+    if not (isinstance(indices, Known) and indices.is_constant):
+        return ops.take(as_var(x), as_var(indices), axis=axis)
+    size, positions = x.shape[axis], indices.elements.ravel().tolist()
+    for position in positions:
+        if not -size <= position < size:
+            raise GraphError(f"index {position} is out of range for an axis of size {size}")
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    if len(positions) == 1:
+        return x[_along(axis, slice(positions[0], positions[0] + 1 or None))].reshape(shape)
+    if isinstance(x, Known) and is_small(shape):
+        return Known(x.elements.take(positions, axis), x.dtype).reshape(shape)
+    return ops.take(as_var(x), as_var(indices), axis=axis)
+
+
+@converter("Pad", since=2)
+def pad(
+    x: Var,
+    pads: Lengths,
+    value: Var | None = None,
+    axes: Ints | None = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> Var:
+    """Negative pads crop, before the others are added."""
+    axes = as_axes(axes, x.ndim)
+    if len(pads) != 2 * len(axes):
+        raise ModelError(f"expected {2 * len(axes)} pads, got {len(pads)}")
+    widths: list[tuple[Length, Length]] = [(0, 0)] * x.ndim
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        widths[axis] = size_max(before, 0), size_max(after, 0)
+        start, cut = widths[axis][0] - before, widths[axis][1] - after
+        if start + cut > x.shape[axis]:
+            raise GraphError(f"the pads {pads} remove more than the shape {x.shape} has")
+        x = x[_along(axis, slice(start, x.shape[axis] - cut))]
+    if mode != "constant" or value is None:
+        return ops.pad(x, widths, mode=mode)
+    return ops.pad(
+        x, widths, constant_values=value.reshape(()) if isinstance(value, Var) else value
+    )
+
+
+@converter("Trilu", since=14)
+def triangle(x: Var, k: Var | None = None, *, upper: int = 1) -> Var:
+    diagonals = ops.arange(x.shape[-1]) - ops.arange(x.shape[-2])[:, None]
+    offset = 0 if k is None else k.reshape(())
+    kept = diagonals >= offset if upper else diagonals <= offset
+    return ops.where(kept, x, ops.zeros((), dtype=x.dtype))

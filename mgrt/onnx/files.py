@@ -1,0 +1,90 @@
+"""Reading a model, and the files of weights that may lie beside it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from mgrt._core.errors import ModelError
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
+
+# What people mistake for a model, by how it starts.
+_IMPOSTORS = {
+    b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the model)",
+    b"PK\x03\x04": "a zip archive, perhaps a PyTorch checkpoint",
+    b"\x1f\x8b": "a gzip archive",
+    b"\x89HDF": "an HDF5 file",
+    b"<": "an HTML or XML page",
+    b"{": "a JSON file",
+}
+
+
+def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
+    """The model, and its path if it came from a file."""
+    path = None
+    if isinstance(source, onnx.ModelProto):
+        label, model = "the model", source
+    elif isinstance(source, bytes | bytearray | memoryview):
+        label = "the model"
+        model = _decode(bytes(source), label)
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source)
+        label = str(path)
+        model = _decode(path.read_bytes(), label)
+    else:
+        raise TypeError(f"expected a path, bytes or a ModelProto, got {type(source).__name__}")
+    if not model.HasField("graph"):
+        raise ModelError(f"{label} holds no graph: it is truncated, or not an ONNX model")
+    if not model.opset_import:
+        raise ModelError(f"{label} names no opset: it is truncated, or not an ONNX model")
+    return model, path
+
+
+def _decode(data: bytes, label: str) -> onnx.ModelProto:
+    if not data:
+        raise ModelError(f"{label} is empty")
+    for start, kind in _IMPOSTORS.items():
+        if data.startswith(start):
+            raise ModelError(f"{label} is not an ONNX model but {kind}")
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise ModelError(f"{label} is truncated, corrupt or not an ONNX model") from None
+
+
+def read_external(tensor: onnx.TensorProto, nbytes: int, model_path: Path | None) -> bytes:
+    """The bytes of a tensor that is stored outside the model."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    path = _locate(entries.get("location", ""), model_path)
+    try:
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", nbytes))
+    except ValueError:
+        raise ModelError("the offset or length of its external data is not a number") from None
+    if length != nbytes:
+        raise ModelError(f"its shape needs {nbytes} bytes, but its external data has {length}")
+    if not 0 <= offset <= path.stat().st_size - nbytes:
+        raise ModelError(f"{path} is truncated: it has no {nbytes} bytes at offset {offset}")
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(nbytes)
+
+
+def _locate(location: str, model_path: Path | None) -> Path:
+    if model_path is None:
+        raise ModelError(f"its data is in the file {location!r}: load the model by its path")
+    relative = Path(location)
+    path = Path(os.path.realpath(model_path.parent / relative))
+    # In Hugging Face's cache the model and its data are links into one folder of blobs.
+    beside = (
+        path.is_relative_to(model_path.parent.resolve())
+        or path.parent == model_path.resolve().parent
+    )
+    if relative.is_absolute() or ".." in relative.parts or not beside:
+        raise ModelError(f"its external data {location!r} leads outside the model's folder")
+    if not path.is_file():
+        raise ModelError(f"its external data {location!r} is missing from {model_path.parent}")
+    return path

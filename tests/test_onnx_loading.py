@@ -1,0 +1,286 @@
+"""`mgrt.load`: its options, control flow, folding, and what it says about bad models."""
+
+import random
+
+import numpy as np
+import onnx
+import pytest
+
+import mgrt
+from mgrt.onnx.registry import CONVERTERS
+from tests.onnx_models import assert_same, floats, parse, run_reference
+
+WEIGHTS = floats(4, 3)
+
+
+def dense():
+    return parse("(float[n, 4] x) => (float[n, 3] y) {p = MatMul(x, w) y = Relu(p)}", w=WEIGHTS)
+
+
+def assert_is_dense(executable, rows=2):
+    x = floats(rows, 4)
+    assert_same(executable(x), [np.maximum(x @ WEIGHTS, 0)])
+
+
+@pytest.mark.gpu_sample
+def test_paths_bytes_and_protos_load(tmp_path, device):
+    path = tmp_path / "model.onnx"
+    onnx.save(dense(), path)
+    for source in (path, str(path), path.read_bytes(), dense()):
+        assert_is_dense(mgrt.load(source, device=device))
+
+
+def test_the_proto_is_neither_changed_nor_kept():
+    model = dense()
+    executable = mgrt.load(model)
+    assert model == dense()
+    model.Clear()
+    assert_is_dense(executable)
+
+
+def test_ports_are_as_declared_and_inputs_are_checked():
+    executable = mgrt.load(dense())
+    assert [tuple(port) for port in executable.inputs] == [("x", np.float32, ("n", 4))]
+    assert [tuple(port) for port in executable.outputs] == [("y", np.float32, ("n", 3))]
+    with pytest.raises(mgrt.GraphError, match=r"'x'.*float32.*float64"):
+        executable(np.zeros((2, 4)))
+
+
+def test_untidy_declarations_are_tolerated():
+    model = dense()
+    model.graph.input[0].name = model.graph.node[0].input[0] = "serving/input:0"
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = -1
+    model.graph.input.append(onnx.helper.make_tensor_value_info("w", 1, (4, 3)))
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 99
+    executable = mgrt.load(model)
+    assert_is_dense(executable)
+    assert executable(**{"serving/input:0": floats(5, 4)})[0].shape == (5, 3)
+
+
+def test_one_size_name_may_stand_for_different_sizes():
+    model = parse("(float[n] a, float[n] b) => (float[n] y) {y = Concat<axis=0>(a, b)}")
+    assert mgrt.load(model)(floats(2), floats(3))[0].shape == (5,)
+
+
+def test_shapes_pins_an_input():
+    executable = mgrt.load(dense(), shapes={"x": (2, 4)})
+    assert_is_dense(executable)
+    with pytest.raises(mgrt.GraphError, match="'x'"):
+        executable(floats(3, 4))
+    with pytest.raises(mgrt.GraphError, match=r"names 'z', but the inputs are \['x'\]"):
+        mgrt.load(dense(), shapes={"z": (2, 4)})
+    with pytest.raises(mgrt.GraphError, match=r"cannot be \(2, 5\)"):
+        mgrt.load(dense(), shapes={"x": (2, 5)})
+
+
+def test_graph_options_are_checked():
+    assert_is_dense(mgrt.load(dense(), opt_level=0))
+    with pytest.raises(mgrt.GraphError, match="optlevel"):
+        mgrt.load(dense(), optlevel=0)
+
+
+def test_trainable_weights_are_live_and_settings_are_not():
+    nodes = "r = Resize(x, , scales) p = Pow(r, two) y = Mul(p, w)"
+    weights = {"scales": np.float32([1, 1, 2]), "two": np.float32(2), "w": np.float32([3])}
+    model = parse(f"(float[1, 1, 1] x) => (float[1, 1, 2] y) {{{nodes}}}", **weights)
+    executable, x = mgrt.load(model, trainable=True), np.float32([[[2]]])
+    assert executable(x)[0].tolist() == [[[12, 12]]]
+    assert list(executable.state) == ["w"]
+    executable.state["w"][...] = 5
+    assert executable(x)[0].tolist() == [[[20, 20]]]
+
+
+def test_a_model_inlines_into_a_compiled_function():
+    executable, x = mgrt.load(dense()), floats(2, 4)
+    fused = mgrt.compile(lambda x: executable(x * 2)[0] + 1)
+    assert_same([fused(x)], [np.maximum(2 * x @ WEIGHTS, 0) + 1])
+
+
+def test_outputs_may_be_inputs_weights_or_shapes():
+    model = parse(
+        "(float[n] x) => (float[n] x, float[2] w, int64[1] s) {s = Shape(x)}", w=floats(2)
+    )
+    executable = mgrt.load(model)
+    for size in (3, 4, 5):
+        assert_same(executable(floats(size)), [floats(size), floats(2), np.array([size])])
+
+
+@pytest.mark.gpu_sample
+def test_if_on_data_takes_either_branch(device):
+    model = parse(
+        """(float[n] x, int64 rate) => (float[n] y) {
+            high = Equal(rate, limit)
+            y = If(high) <
+                then_branch = a () => (float[n] t) {t = Mul(x, w)},
+                else_branch = b () => (float[n] e) {k = Constant<value_float=2.0>() e = Sub(k, x)}
+            >
+        }""",
+        limit=16000,
+        w=floats(1),
+    )
+    executable = mgrt.load(model, device=device)
+    for rate in (16000, 8000):
+        assert_same(executable(floats(5), rate), run_reference(model, floats(5), np.array(rate)))
+
+
+def test_if_on_a_shape_imports_one_branch():
+    model = parse(
+        """(float[2, n] x) => (float[] y) {
+            s = Shape<start=1>(x)
+            thin = Equal(s, one)
+            y = If(thin) <
+                then_branch = a () => (float[] t) {t = Squeeze(x, one)},
+                else_branch = b () => (float[] e) {e = Identity(x)}
+            >
+        }""",
+        one=[1],
+    )
+    executable = mgrt.load(model)
+    shapes = [executable(floats(2, size))[0].shape for size in (3, 4, 1, 5)]
+    assert shapes == [(2, 3), (2, 4), (2,), (2, 5)]
+
+
+def test_shape_arithmetic_stays_symbolic():
+    model = parse(
+        """(float[1, n, 4] x) => (float[] y) {
+            s = Shape(x) lead = Slice(s, zero, two) n = Slice(s, one, two)
+            rows = Slice(table, zero, n) placed = Add(x, rows)
+            all = Slice(placed, zero, far, one)
+            heads = Concat<axis=0>(lead, two, two) y = Reshape(all, heads)
+        }""",
+        **{"zero": [0], "one": [1], "two": [2], "far": [10**9], "table": floats(64, 4)},
+    )
+    executable, before = mgrt.load(model), mgrt.counters()["compilations"]
+    for size in range(2, 65):
+        x = floats(1, size, 4)
+        assert_same(executable(x), [(x + floats(64, 4)[:size]).reshape(1, size, 2, 2)])
+    assert mgrt.counters()["compilations"] - before == 2
+
+
+def test_everything_unsupported_is_reported_at_once():
+    model = parse(
+        """(float[1, 1, 4] x, bool c) => (float[] y) {
+            [first] a = Det(x)
+            [second] b = custom.Mystery(a)
+            [third] r = Resize<mode="cubic">(b, , x)
+            [fourth] p, indices = MaxPool<kernel_shape=[2]>(r)
+            [fifth] q = Cast<to=8>(p)
+            [sixth] s = Relu<slope=1.0>(p)
+            y = If(c) <
+                then_branch = a () => (float[] t) {[inner] t = Det(x)},
+                else_branch = b () => (float[] e) {e = Identity(x)}
+            >
+        }"""
+    )
+    with pytest.raises(mgrt.ModelError) as caught:
+        mgrt.load(model)
+    assert str(caught.value).splitlines()[1:] == [
+        "  Det (opset 18): the operator is not supported; at node 'first', node 'inner'",
+        "  custom.Mystery (opset 1): the operator is not supported; at node 'second'",
+        "  Resize (opset 18): mode='cubic' is not supported; at node 'third'",
+        "  MaxPool (opset 18): only 1 of its 2 outputs is supported; at node 'fourth'",
+        "  Cast (opset 18): the element type STRING is not supported; at node 'fifth'",
+        "  Relu (opset 18): the opset has no attribute 'slope' of this type; at node 'sixth'",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "opset", "error", "message"),
+    [
+        ("y = Add(x, x)", 6, mgrt.ModelError, "supported in opsets 7 to"),
+        ("y = Add(x, x)", 999, mgrt.ModelError, r"Add \(opset 999\)"),
+        ("y = Add(x, z)", 18, mgrt.ModelError, "node 'last' reads 'z', which nothing"),
+        ("x = Relu(x)", 18, mgrt.ModelError, "'x', which is already defined"),
+        ("z = Relu(x)", 18, mgrt.ModelError, "outputs reads 'y'"),
+        ("y = Add(x)", 18, mgrt.ModelError, "cannot have 1 inputs"),
+        ("y = Concat(x, x)", 18, mgrt.ModelError, "axis"),
+        ("y = Add(x, i)", 18, mgrt.ModelError, "'last'.*one dtype, got float32, int64"),
+        ("y = Reshape(x, i)", 18, mgrt.ModelError, "'last'.*input 'shape'.*not from data"),
+        ("y = MatMul(x, x)", 18, mgrt.GraphError, r"node 'last', MatMul \(opset 18\).*\(2, 3\)"),
+    ],
+)
+def test_errors_name_the_node_and_the_cause(nodes, opset, error, message):
+    model = parse(f"(float[2, 3] x, int64[1] i) => (float[] y) {{[last] {nodes}}}", opset)
+    with pytest.raises(error, match=message):
+        mgrt.load(model)(floats(2, 3), np.array([6]))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (dense().SerializeToString()[:60], "truncated"),
+        (dense().SerializeToString()[:2], "holds no graph"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "Git LFS pointer"),
+        (b"PK\x03\x04rest", "zip archive"),
+        (b"<!DOCTYPE html>", "HTML"),
+    ],
+    ids=["empty", "cut", "header", "lfs", "zip", "html"],
+)
+def test_bad_files_name_the_cause(tmp_path, content, message):
+    (tmp_path / "bad.onnx").write_bytes(content)
+    with pytest.raises(mgrt.ModelError, match=rf"bad\.onnx .*{message}"):
+        mgrt.load(tmp_path / "bad.onnx")
+
+
+def test_a_damaged_model_loads_or_is_a_model_error():
+    data, rng, refused = dense().SerializeToString(), random.Random(0), 0
+    for _ in range(2000):
+        damaged = bytearray(data)
+        damaged[rng.randrange(len(data))] = rng.randrange(256)
+        try:
+            mgrt.load(damaged)
+        except mgrt.ModelError:
+            refused += 1
+    assert refused > 500
+
+
+def save_with_external_weights(path, location, **entries):
+    model = dense()
+    tensor = model.graph.initializer[0]
+    tensor.ClearField("raw_data")
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": location, **entries}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def test_external_data_beside_the_model_loads(tmp_path):
+    path = save_with_external_weights(tmp_path / "m.onnx", "w.bin", offset=3, length=48)
+    (tmp_path / "w.bin").write_bytes(b"pad" + WEIGHTS.tobytes())
+    assert_is_dense(mgrt.load(path))
+    with pytest.raises(mgrt.ModelError, match="load the model by its path"):
+        mgrt.load(path.read_bytes())
+    (tmp_path / "w.bin").write_bytes(WEIGHTS.tobytes())
+    with pytest.raises(mgrt.ModelError, match=r"'w'.*w\.bin is truncated"):
+        mgrt.load(path)
+    (tmp_path / "w.bin").unlink()
+    with pytest.raises(mgrt.ModelError, match=r"'w\.bin' is missing"):
+        mgrt.load(path)
+
+
+def test_external_data_in_a_hugging_face_cache_loads(tmp_path):
+    save_with_external_weights(tmp_path / "blobs" / "aaaa", "model.onnx_data")
+    (tmp_path / "blobs" / "bbbb").write_bytes(WEIGHTS.tobytes())
+    snapshot = tmp_path / "snapshots" / "cccc"
+    snapshot.mkdir(parents=True)
+    (snapshot / "model.onnx").symlink_to("../../blobs/aaaa")
+    (snapshot / "model.onnx_data").symlink_to("../../blobs/bbbb")
+    assert_is_dense(mgrt.load(snapshot / "model.onnx"))
+
+
+@pytest.mark.parametrize("location", ["../w.bin", "{root}/w.bin", "link.bin", "up/w.bin"])
+def test_external_data_elsewhere_is_refused(tmp_path, location):
+    path = save_with_external_weights(tmp_path / "in" / "m.onnx", location.format(root=tmp_path))
+    (tmp_path / "w.bin").write_bytes(WEIGHTS.tobytes())
+    (path.parent / "link.bin").symlink_to(tmp_path / "w.bin")
+    (path.parent / "up").symlink_to(tmp_path)
+    with pytest.raises(mgrt.ModelError, match="leads outside the model's folder"):
+        mgrt.load(path)
+
+
+def test_the_docs_list_every_operator(request):
+    page = (request.config.rootpath / "docs" / "onnx.md").read_text()
+    assert [name for name in CONVERTERS if f"`{name}`" not in page] == []
