@@ -1,0 +1,108 @@
+"""Brings what users pass (arrays, dtypes, axes, shapes) into the forms that primitives take."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mgrt._core.dtypes import as_dtype
+from mgrt._core.graph import Constant
+from mgrt._core.guards import Size, as_size
+from mgrt._core.node import CompNode
+from mgrt._core.primitive import cast
+from mgrt._core.tensor import Tensor, from_dlpack, from_numpy
+from mgrt._core.var import Var, as_var, current_graph
+
+from mgrt._core.errors import GraphError
+from mgrt.ops.primitives.promotion import OperandType, promote
+
+Array = Tensor | Var
+ArrayLike = Any  # an Array, a NumPy or DLPack array, a number, a Size, or nested sequences
+DTypeLike = Any
+Device = CompNode | str | None
+Length = int | Size
+Shape = tuple[Length, ...]
+ShapeLike = Length | Sequence[Length]
+Axes = int | Sequence[int] | None
+
+
+def device_of(*operands: ArrayLike) -> CompNode | None:
+    return next((x.device for x in operands if isinstance(x, Tensor)), None)
+
+
+def as_array(x: ArrayLike, device: Device = None) -> Array:
+    """A Tensor or Var as it is. Host data becomes a Tensor on `device`, or a traced constant."""
+    if isinstance(x, Tensor | Var):
+        return x
+    if isinstance(x, Size):
+        return as_var(x)
+    if hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray):
+        return from_dlpack(x)
+    if isinstance(x, np.ndarray) and current_graph() is not None:
+        return as_var(x)
+    return from_values(np.asarray(x), device)
+
+
+def from_values(values: np.ndarray, device: Device) -> Array:
+    """An array of values that nobody will change, so that a trace need not watch them."""
+    graph = current_graph()
+    return from_numpy(values, device) if graph is None else graph.constant(Constant(values))
+
+
+def type_of(x: ArrayLike) -> OperandType:
+    """What `x` counts as in promotion."""
+    if isinstance(x, Size):
+        return int
+    if type(x) in (bool, int, float):
+        return type(x)
+    if isinstance(x, Var) and x.weak:
+        return type(x.dtype.type().item())
+    return as_dtype(x.dtype if isinstance(x, Tensor | Var | np.ndarray) else as_array(x).dtype)
+
+
+def converted(x: ArrayLike, dtype: np.dtype, device: Device = None) -> Array:
+    """`x` as an array of `dtype`, copied only if it has another."""
+    if type(x) in (bool, int, float):
+        return from_values(np.array(x, dtype), device)
+    x = as_array(x, device)
+    return x if x.dtype == dtype and not x.weak else cast.apply((x,), (dtype,))
+
+
+def promoted(*operands: ArrayLike) -> list[Array]:
+    """The operands as arrays of their common dtype; host data joins the Tensors on their node."""
+    dtype, device = promote(*map(type_of, operands)), device_of(*operands)
+    return [converted(x, dtype, device) for x in operands]
+
+
+def copied(x: Array) -> Array:
+    """A writable array that shares nothing with `x`."""
+    return cast.apply((x,), (x.dtype,))
+
+
+def as_shape(shape: ShapeLike) -> Shape:
+    many = isinstance(shape, Sequence) or (isinstance(shape, np.ndarray) and shape.ndim > 0)
+    return tuple(map(as_size, shape if many else [shape]))  # type: ignore[arg-type]
+
+
+def as_axis(axis: int, ndim: int) -> int:
+    """The position of an axis that may be counted from the end."""
+    if not -ndim <= (position := operator.index(axis)) < ndim:
+        raise GraphError(f"axis {axis} is out of range for an array with {ndim} axes")
+    return position % ndim
+
+
+def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
+    """The positions of distinct axes, in the order given. None means all."""
+    if axes is None:
+        return tuple(range(ndim))
+    positions = tuple(as_axis(a, ndim) for a in (axes if isinstance(axes, Sequence) else [axes]))
+    if len(set(positions)) < len(positions):
+        raise GraphError(f"the axes {axes} name one axis twice")
+    return positions
+
+
+def replaced(shape: Shape, axis: int, *lengths: Length) -> Shape:
+    """`shape` with any number of lengths in the place of one axis."""
+    return (*shape[:axis], *lengths, *shape[axis + 1 :])

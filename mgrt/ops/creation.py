@@ -1,0 +1,219 @@
+"""Functions that make arrays: Tensors at once, or Vars while a function is being traced."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from mgrt._core.dtypes import as_dtype
+from mgrt._core.env import env
+from mgrt._core.guards import Size, as_size, size_max
+from mgrt._core.node import as_node
+from mgrt._core.primitive import Composite
+from mgrt._core.tensor import Tensor, from_numpy
+from mgrt._core.var import Var, current_graph
+
+from mgrt._core.errors import GraphError
+from mgrt.kernel.scalar import is_float
+from mgrt.ops.arguments import (
+    Array,
+    ArrayLike,
+    Device,
+    DTypeLike,
+    Length,
+    ShapeLike,
+    as_array,
+    as_shape,
+    converted,
+    copied,
+    device_of,
+    from_values,
+    type_of,
+)
+from mgrt.ops.dtypes import astype, float64
+from mgrt.ops.manipulation import broadcast_to, stack
+from mgrt.ops.primitives.elementwise import floor, where
+from mgrt.ops.primitives.movement import positions
+from mgrt.ops.primitives.promotion import is_weak, promote
+
+
+def _creation_dtype(dtype: DTypeLike, *values: ArrayLike) -> np.dtype:
+    """The dtype asked for, else that of the values, in which Python floats take the default."""
+    if dtype is not None:
+        return as_dtype(dtype)
+    types = [type_of(value) for value in values]
+    common = promote(*types)
+    return env.default_float if is_float(common) and all(map(is_weak, types)) else common
+
+
+def _leaves(nested: ArrayLike) -> list[ArrayLike]:
+    """One of each kind of number in nested lists, and every array."""
+    if not isinstance(nested, list | tuple):
+        return [nested]
+    kinds = set(map(type, nested))
+    if kinds <= {bool, int, float}:
+        return [kind() for kind in kinds]
+    return [leaf for item in nested for leaf in _leaves(item)]
+
+
+def asarray(
+    obj: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None, copy: bool | None = None
+) -> Array:
+    """An array from an array, a number or nested sequences.
+
+    It shares memory with `obj` where it can, unless `copy=True`. `copy=False` raises if it cannot.
+    """
+    if isinstance(obj, bool | int | float | Size | list | tuple):
+        if copy is False:
+            raise ValueError(f"an array cannot share memory with a {type(obj).__name__}")
+        return _from_python(obj, dtype, device)
+    if not isinstance(obj, Tensor | Var) and not hasattr(obj, "__dlpack__"):
+        obj = np.asarray(obj)
+    if isinstance(obj, np.ndarray) and current_graph() is None:
+        obj, copy = from_numpy(obj, device, copy), False if copy is False else None
+    x = as_array(obj, device)
+    dtype = _creation_dtype(dtype, x)
+    moves = isinstance(x, Tensor) and device is not None and as_node(device) is not x.device
+    if copy is False and (moves or dtype != x.dtype):
+        raise ValueError("copy=False, but a change of dtype or device needs a copy")
+    return astype(x, dtype, copy=bool(copy), device=device)
+
+
+def _from_python(obj: ArrayLike, dtype: DTypeLike, device: Device) -> Array:
+    leaves = _leaves(obj) or [0.0]
+    dtype = _creation_dtype(dtype, *leaves)
+    if not any(isinstance(leaf, Tensor | Var | Size) for leaf in leaves):
+        return from_values(np.array(obj, dtype), device)
+    if isinstance(obj, Sequence):
+        device = device or device_of(*leaves)
+        return stack([asarray(item, dtype=dtype, device=device) for item in obj])
+    return astype(obj, dtype)
+
+
+def full(
+    shape: ShapeLike, fill_value: ArrayLike, *, dtype: DTypeLike = None, device: Device = None
+) -> Array:
+    """An array with `fill_value` everywhere."""
+    return copied(broadcast_to(asarray(fill_value, dtype=dtype, device=device), shape))
+
+
+def zeros(shape: ShapeLike, *, dtype: DTypeLike = None, device: Device = None) -> Array:
+    """An array of zeros."""
+    return full(shape, 0.0, dtype=dtype, device=device)
+
+
+def ones(shape: ShapeLike, *, dtype: DTypeLike = None, device: Device = None) -> Array:
+    """An array of ones."""
+    return full(shape, 1.0, dtype=dtype, device=device)
+
+
+def empty(shape: ShapeLike, *, dtype: DTypeLike = None, device: Device = None) -> Array:
+    """An array to be written. It holds zeros, so that eager and compiled code agree."""
+    return zeros(shape, dtype=dtype, device=device)
+
+
+def full_like(
+    x: ArrayLike, /, fill_value: ArrayLike, *, dtype: DTypeLike = None, device: Device = None
+) -> Array:
+    """`full` with the shape of `x`, and by default its dtype and device."""
+    x = as_array(x)
+    dtype = x.dtype if dtype is None else dtype
+    return full(x.shape, fill_value, dtype=dtype, device=device or device_of(x))
+
+
+def zeros_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None) -> Array:
+    """`zeros` with the shape of `x`, and by default its dtype and device."""
+    return full_like(x, 0, dtype=dtype, device=device)
+
+
+def ones_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None) -> Array:
+    """`ones` with the shape of `x`, and by default its dtype and device."""
+    return full_like(x, 1, dtype=dtype, device=device)
+
+
+def empty_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None) -> Array:
+    """`empty` with the shape of `x`, and by default its dtype and device."""
+    return zeros_like(x, dtype=dtype, device=device)
+
+
+def _outline(shape: ShapeLike, device: Device) -> Array:
+    """An array that only has a shape and a node, for `positions` to number."""
+    return broadcast_to(converted(False, promote(bool), device), shape)
+
+
+def _arange(outline: Var, start: Var, step: Var, dtype: np.dtype) -> Array:
+    return astype(positions.apply((outline,), (0,)) * step + start, dtype)
+
+
+_ARANGE = Composite("arange", _arange)
+
+
+def arange(
+    start: Length | float,
+    /,
+    stop: Length | float | None = None,
+    step: Length | float = 1,
+    *,
+    dtype: DTypeLike = None,
+    device: Device = None,
+) -> Array:
+    """`start`, `start + step` and so on, up to but without `stop`."""
+    if stop is None:
+        start, stop = 0, start
+    dtype = _creation_dtype(dtype, start, stop, step)
+    if not isinstance(step, Var) and step == 0:
+        raise GraphError("the step of arange cannot be zero")
+    if is_float(promote(*map(type_of, (start, stop, step)))):
+        count = math.ceil((float(stop) - float(start)) / float(step))
+    else:
+        count = -((as_size(start) - as_size(stop)) // int(as_size(step)))
+    return _ARANGE.apply((_outline(size_max(count, 0), device), start, step), (dtype,))
+
+
+def _linspace(outline: Var, start: Var, stop: Var, endpoint: bool, dtype: np.dtype) -> Array:
+    first, last = astype(start, float64), astype(stop, float64)
+    steps = size_max(outline.shape[0] - int(endpoint), 1)
+    index = positions.apply((outline,), (0,))
+    values = where(index == steps, last, index * ((last - first) / steps) + first)
+    return astype(floor(values) if dtype.kind in "iu" else values, dtype)
+
+
+_LINSPACE = Composite("linspace", _linspace)
+
+
+def linspace(
+    start: float,
+    stop: float,
+    /,
+    num: Length,
+    *,
+    dtype: DTypeLike = None,
+    device: Device = None,
+    endpoint: bool = True,
+) -> Array:
+    """`num` evenly spaced numbers from `start` to `stop`."""
+    attributes = (bool(endpoint), _creation_dtype(dtype, 0.0))
+    return _LINSPACE.apply((_outline(num, device), start, stop), attributes)
+
+
+def _eye(outline: Var, k: Var, dtype: np.dtype) -> Array:
+    row, column = (positions.apply((outline,), (axis,)) for axis in (0, 1))
+    return astype(column - row == k, dtype)
+
+
+_EYE = Composite("eye", _eye)
+
+
+def eye(
+    n_rows: Length,
+    n_cols: Length | None = None,
+    /,
+    *,
+    k: Length = 0,
+    dtype: DTypeLike = None,
+    device: Device = None,
+) -> Array:
+    """A matrix with ones on the diagonal that is `k` above the main one, and zeros elsewhere."""
+    shape = as_shape((n_rows, n_rows if n_cols is None else n_cols))
+    return _EYE.apply((_outline(shape, device), k), (_creation_dtype(dtype, 0.0),))

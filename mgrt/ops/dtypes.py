@@ -1,0 +1,54 @@
+"""The dtypes, which are NumPy's, and the functions that ask about them or convert between them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from mgrt._core.dtypes import as_dtype
+from mgrt._core.primitive import cast
+from mgrt._core.tensor import Tensor
+
+from mgrt.kernel.scalar import HALVES
+from mgrt.ops.arguments import Array, ArrayLike, Device, DTypeLike, as_array, converted, type_of
+from mgrt.ops.primitives.promotion import promote
+
+bool_ = np.dtype("bool")
+int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+float16, float32, float64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
+bfloat16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Device = None) -> Array:
+    """`x` converted as NumPy converts. With `copy=False` it is `x` itself if nothing changes."""
+    x = as_array(x, device)
+    if device is not None and isinstance(x, Tensor):
+        x = x.to_device(device)
+    return cast.apply((x,), (as_dtype(dtype),)) if copy else converted(x, as_dtype(dtype))
+
+
+def widened(x: Array) -> Array:
+    """`x` with half types as float32, for work that should round only once, at its end."""
+    return astype(x, float32) if x.dtype in HALVES else x
+
+
+def result_type(*arrays_and_dtypes: Any) -> np.dtype:
+    """The dtype to which arrays, dtypes and Python numbers promote."""
+    if not arrays_and_dtypes:
+        raise TypeError("result_type needs at least one array or dtype")
+    named = (np.dtype, type, str)
+    return promote(
+        *(as_dtype(x) if isinstance(x, named) else type_of(x) for x in arrays_and_dtypes)
+    )
+
+
+def finfo(type: Any, /) -> np.finfo:
+    """The limits of a floating-point dtype, or of an array's."""
+    return ml_dtypes.finfo(result_type(type))
+
+
+def iinfo(type: Any, /) -> np.iinfo:
+    """The limits of an integer dtype, or of an array's."""
+    return np.iinfo(result_type(type))

@@ -1,0 +1,184 @@
+"""Functions that rearrange elements. Those that NumPy answers with a view are views here too."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from mgrt._core.guards import as_size, size_max, size_min
+from mgrt._core.tensor import Tensor
+
+from mgrt._core.errors import GraphError
+from mgrt.ops.arguments import (
+    Array,
+    ArrayLike,
+    Axes,
+    Length,
+    ShapeLike,
+    as_array,
+    as_axes,
+    as_axis,
+    as_shape,
+    copied,
+    device_of,
+    promoted,
+    replaced,
+)
+from mgrt.ops.primitives import movement, views
+
+# Each element of a concatenation chooses among all its parts, so a long one is built as a tree.
+_MAX_PARTS = 8
+
+
+def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Array:
+    """The same elements in row-major order. One size may be -1, which stands for the rest."""
+    x, lengths = as_array(x), as_shape(shape)
+    unknown = [axis for axis, n in enumerate(lengths) if isinstance(n, int) and n == -1]
+    if unknown:
+        known = math.prod(replaced(lengths, unknown[0]))
+        if len(unknown) > 1 or known == 0 or math.prod(x.shape) % known != 0:
+            raise GraphError(f"cannot reshape {x.shape} to {lengths}")
+        lengths = replaced(lengths, unknown[0], math.prod(x.shape) // known)
+    result = views.reshape.apply((copied(x) if copy else x,), (lengths,))
+    if copy is False and isinstance(result, Tensor) and result._storage is not x._storage:
+        raise ValueError(f"copy=False, but these strides cannot be reshaped to {lengths}")
+    return result
+
+
+def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Array:
+    """A view whose axis `i` is axis `axes[i]` of `x`."""
+    x = as_array(x)
+    return views.transpose.apply((x,), (as_axes(axes, x.ndim),))
+
+
+def matrix_transpose(x: ArrayLike, /) -> Array:
+    """A view with the last two axes swapped."""
+    return moveaxis(x, -1, -2)
+
+
+def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Array:
+    """A view with some axes moved to new places, and the others in their old order."""
+    x = as_array(x)
+    sources, places = as_axes(source, x.ndim), as_axes(destination, x.ndim)
+    if len(sources) != len(places):
+        raise GraphError(f"cannot move the axes {source} to the places {destination}")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources, strict=True)):
+        order.insert(place, axis)
+    return permute_dims(x, order)
+
+
+def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> Array:
+    """A read-only view that repeats `x` along new axes and those of size 1."""
+    return views.broadcast.apply((as_array(x),), (as_shape(shape),))
+
+
+def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
+    """A view with axes of size 1 at the given places of the result."""
+    x = as_array(x)
+    ndim = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
+    new, old = as_axes(axis, ndim), iter(x.shape)
+    return reshape(x, [1 if place in new else next(old) for place in range(ndim)])
+
+
+def squeeze(x: ArrayLike, /, axis: int | Sequence[int]) -> Array:
+    """A view without the given axes, which must have size 1."""
+    x = as_array(x)
+    axes = as_axes(axis, x.ndim)
+    if any(x.shape[a] != 1 for a in axes):
+        raise GraphError(f"cannot squeeze axis {axis} of the shape {x.shape}: its size is not 1")
+    return reshape(x, [n for a, n in enumerate(x.shape) if a not in axes])
+
+
+def narrow(x: Array, axis: int, start: Length, length: Length, step: int = 1) -> Array:
+    """A view of `length` elements along an axis. The caller sees to it that they exist."""
+    starts, steps = replaced((0,) * x.ndim, axis, start), replaced((1,) * x.ndim, axis, step)
+    return views.strided_slice.apply((x,), (starts, steps, replaced(x.shape, axis, length)))
+
+
+def flip(x: ArrayLike, /, *, axis: Axes = None) -> Array:
+    """A view in reverse order along the given axes, or along all."""
+    x = as_array(x)
+    for a in as_axes(axis, x.ndim):
+        x = narrow(x, a, size_max(x.shape[a] - 1, 0), x.shape[a], -1)
+    return x
+
+
+def concat(arrays: Sequence[ArrayLike], /, *, axis: int | None = 0) -> Array:
+    """The arrays joined along an axis that they have. With `axis=None` they are flattened first."""
+    if len(arrays) == 0:
+        raise GraphError("there are no arrays to join")
+    parts = promoted(*arrays)
+    if axis is None:
+        parts, axis = [reshape(part, -1) for part in parts], 0
+    attributes = (as_axis(axis, parts[0].ndim),)
+    while len(parts) > _MAX_PARTS:
+        groups = (parts[i : i + _MAX_PARTS] for i in range(0, len(parts), _MAX_PARTS))
+        parts = [movement.concatenate.apply(tuple(group), attributes) for group in groups]
+    return movement.concatenate.apply(tuple(parts), attributes)
+
+
+def stack(arrays: Sequence[ArrayLike], /, *, axis: int = 0) -> Array:
+    """Arrays of one shape, joined along a new axis."""
+    parts = promoted(*arrays) if len(arrays) else []
+    return concat([expand_dims(part, axis) for part in parts], axis=axis)
+
+
+def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
+    """A view for each position along an axis, without that axis."""
+    x = as_array(x)
+    axis = as_axis(axis, x.ndim)
+    return tuple(squeeze(narrow(x, axis, i, 1), axis) for i in range(x.shape[axis]))
+
+
+def split(x: ArrayLike, indices_or_sections: ShapeLike, /, axis: int = 0) -> list[Array]:
+    """Views of so many equal parts, or of the parts between the given indices, as in NumPy."""
+    x = as_array(x)
+    axis = as_axis(axis, x.ndim)
+    total = x.shape[axis]
+    if isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", 0):
+        indices = as_shape(indices_or_sections)
+        cuts = [size_max(i + total, 0) if i < 0 else size_min(i, total) for i in indices]
+        return [narrow(x, axis, a, size_max(b - a, 0)) for a, b in pairwise([0, *cuts, total])]
+    count = int(as_size(indices_or_sections))
+    if count < 1 or total % count != 0:
+        raise GraphError(f"cannot split axis {axis} of {x.shape} into {count} equal parts")
+    return [narrow(x, axis, i * (total // count), total // count) for i in range(count)]
+
+
+def repeated(x: Array, counts: Sequence[Length], *, whole: bool) -> Array:
+    """`x` with each axis `counts` times as long, by repeats of the `whole` axis or each element."""
+
+    def interleaved(times: Sequence[Length]) -> list[Length]:
+        pairs = zip(times, x.shape, strict=True) if whole else zip(x.shape, times, strict=True)
+        return [n for pair in pairs for n in pair]
+
+    spread = broadcast_to(reshape(x, interleaved([1] * x.ndim)), interleaved(counts))
+    return reshape(spread, [n * c for n, c in zip(x.shape, counts, strict=True)], copy=True)
+
+
+def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:
+    """Copies of the whole of `x`, so many along each of the last axes."""
+    x, counts = as_array(x), as_shape(repetitions)
+    extra = len(counts) - x.ndim
+    return repeated(reshape(x, (1,) * extra + x.shape), (1,) * -extra + counts, whole=True)
+
+
+def repeat(x: ArrayLike, repeats: Length, /, *, axis: int | None = None) -> Array:
+    """Each element `repeats` times along an axis. With `axis=None`, `x` is flattened first."""
+    x = reshape(x, -1) if axis is None else as_array(x)
+    counts = replaced((1,) * x.ndim, as_axis(axis or 0, x.ndim), as_size(repeats))
+    return repeated(x, counts, whole=False)
+
+
+def take(x: ArrayLike, indices: ArrayLike, /, *, axis: int | None = None) -> Array:
+    """The elements at `indices` along an axis, or of the flattened `x`.
+
+    Negative indices count from the end. One that is out of range raises IndexError.
+    """
+    device = device_of(x, indices)
+    x, indices = as_array(x, device), as_array(indices, device)
+    if axis is None:
+        x, axis = reshape(x, -1), 0
+    return movement.take.apply((x, indices), (as_axis(axis, x.ndim),))

@@ -1,0 +1,113 @@
+"""`pad`, with NumPy's signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from mgrt._core.guards import as_size
+
+from mgrt._core.errors import GraphError
+from mgrt.ops.arguments import (
+    Array,
+    ArrayLike,
+    Length,
+    as_array,
+    converted,
+    copied,
+    device_of,
+    replaced,
+)
+from mgrt.ops.manipulation import broadcast_to, concat, flip, narrow
+from mgrt.ops.primitives import movement
+
+
+def pad(x: ArrayLike, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
+    """`x` with a border: "constant", "edge", "reflect" (about the edge) or "wrap".
+
+    `pad_width` and `constant_values` are each one value, one (before, after) pair, or a pair for
+    each axis.
+    """
+    x = as_array(x)
+    widths = [(as_size(a), as_size(b)) for a, b in _pairs(pad_width, x.ndim, "pad_width")]
+    if any(width < 0 for pair in widths for width in pair):
+        raise GraphError(f"padding cannot be negative, got {pad_width}")
+    if mode == "constant":
+        return _pad_with_constants(x, widths, constant_values)
+    if mode not in _BORDERS:
+        raise GraphError(f"the mode must be constant, {', '.join(_BORDERS)}; got {mode!r}")
+    result = x
+    for axis, (before, after) in enumerate(widths):
+        if before == 0 and after == 0:
+            continue
+        if x.shape[axis] == 0:
+            raise GraphError(f"only a constant can pad the empty axis {axis} of {x.shape}")
+        border = _edge if x.shape[axis] == 1 else _BORDERS[mode]
+        head = [flip(part, axis=axis) for part in border(flip(result, axis=axis), axis, before)]
+        result = concat([*reversed(head), result, *border(result, axis, after)], axis=axis)
+    return copied(x) if result is x else result
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _pairs(given: Any, ndim: int, name: str) -> list[tuple[Any, Any]]:
+    """A (before, after) pair for each axis, by broadcasting."""
+    rows = list(given) if _is_nested(given) else [given]
+    if not all(map(_is_nested, rows)):
+        rows = [rows]
+    if len(rows) not in (1, ndim) or any(len(row) not in (1, 2) for row in rows):
+        raise GraphError(f"{name} must be a value, a pair, or {ndim} pairs; got {given}")
+    return [(row[0], row[-1]) for row in (rows * ndim)[:ndim]]
+
+
+def _pad_with_constants(x: Array, widths: list[tuple[Length, Length]], values: Any) -> Array:
+    def surround(
+        inner: Array, value: Any, before: Sequence[Length], after: Sequence[Length]
+    ) -> Array:
+        fill = converted(value, x.dtype, device_of(x))
+        return movement.pad.apply((inner, fill), (tuple(before), tuple(after)))
+
+    if not _is_nested(values) or x.ndim == 0:
+        return surround(x, values, [w[0] for w in widths], [w[1] for w in widths])
+    nothing = (0,) * x.ndim
+    for axis, (first, last) in enumerate(_pairs(values, x.ndim, "constant_values")):
+        x = surround(x, first, replaced(nothing, axis, widths[axis][0]), nothing)
+        x = surround(x, last, nothing, replaced(nothing, axis, widths[axis][1]))
+    return x
+
+
+# Each border function gives the views that follow `x`. Those of the flipped `x` precede it.
+
+
+def _edge(x: Array, axis: int, width: Length) -> list[Array]:
+    return [broadcast_to(narrow(x, axis, x.shape[axis] - 1, 1), replaced(x.shape, axis, width))]
+
+
+def _wrap(x: Array, axis: int, width: Length) -> list[Array]:
+    return _cycle([x], axis, width)
+
+
+def _reflect(x: Array, axis: int, width: Length) -> list[Array]:
+    length = x.shape[axis] - 1
+    return _cycle(
+        [narrow(x, axis, length - 1, length, -1), narrow(x, axis, 1, length)], axis, width
+    )
+
+
+def _cycle(period: list[Array], axis: int, width: Length) -> list[Array]:
+    """The first `width` elements of equally long arrays, repeated in turn without end."""
+    parts: list[Array] = []
+    while width > period[0].shape[axis]:
+        parts.append(period[len(parts) % len(period)])
+        width -= period[0].shape[axis]
+    return [*parts, narrow(period[len(parts) % len(period)], axis, 0, width)]
+
+
+_BORDERS: dict[str, Callable[[Array, int, Length], list[Array]]] = {
+    "edge": _edge,
+    "reflect": _reflect,
+    "wrap": _wrap,
+}

@@ -1,0 +1,139 @@
+"""Reductions. `axis` is one axis, several, or None for all."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from mgrt._core.dtypes import as_dtype
+from mgrt._core.primitive import Composite
+from mgrt._core.var import Var
+
+from mgrt.kernel.scalar import ReductionKind, is_float
+from mgrt.ops.arguments import Array, ArrayLike, Axes, DTypeLike, as_array, as_axes, as_axis
+from mgrt.ops.dtypes import astype, bool_, float64, int64, uint64, widened
+from mgrt.ops.manipulation import reshape
+from mgrt.ops.primitives.elementwise import isnan, maximum, sqrt, square, where
+from mgrt.ops.primitives.movement import positions
+from mgrt.ops.primitives.reductions import reduce
+
+
+def sorted_axes(x: Array, axis: Axes) -> tuple[int, ...]:
+    return tuple(sorted(as_axes(axis, x.ndim)))
+
+
+def _reduce(
+    kind: ReductionKind, x: ArrayLike, axis: Axes, keepdims: bool, dtype: DTypeLike = None
+) -> Array:
+    x = as_array(x)
+    if dtype is None and kind in ("sum", "prod") and not is_float(x.dtype):
+        dtype = uint64 if x.dtype.kind == "u" else int64
+    dtype = x.dtype if dtype is None else as_dtype(dtype)
+    return reduce.apply((x,), (kind, sorted_axes(x, axis), bool(keepdims), dtype))
+
+
+def sum(
+    x: ArrayLike, /, *, axis: Axes = None, dtype: DTypeLike = None, keepdims: bool = False
+) -> Array:
+    """The sum. Integers and bools are added in 64 bits, unless `dtype` says otherwise."""
+    return _reduce("sum", x, axis, keepdims, dtype)
+
+
+def prod(
+    x: ArrayLike, /, *, axis: Axes = None, dtype: DTypeLike = None, keepdims: bool = False
+) -> Array:
+    """The product. Integers and bools are multiplied in 64 bits, unless `dtype` says otherwise."""
+    return _reduce("prod", x, axis, keepdims, dtype)
+
+
+def max(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+    """The largest element, or NaN if there is one."""
+    return _reduce("max", x, axis, keepdims)
+
+
+def min(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+    """The smallest element, or NaN if there is one."""
+    return _reduce("min", x, axis, keepdims)
+
+
+def any(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+    """Whether some element is nonzero."""
+    return _reduce("max", x, axis, keepdims, bool_)
+
+
+def all(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+    """Whether no element is zero."""
+    return _reduce("min", x, axis, keepdims, bool_)
+
+
+def _as_real(x: Array) -> Array:
+    return x if is_float(x.dtype) else astype(x, float64)
+
+
+def _mean(x: Var, axes: tuple[int, ...], keepdims: bool) -> Array:
+    real = _as_real(x)
+    total = sum(widened(real), axis=axes, keepdims=keepdims)
+    return astype(total / math.prod(x.shape[axis] for axis in axes), real.dtype, copy=False)
+
+
+_MEAN = Composite("mean", _mean)
+
+
+def mean(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+    """The arithmetic mean, which is float64 for integers and NaN over no elements."""
+    x = as_array(x)
+    return _MEAN.apply((x,), (sorted_axes(x, axis), bool(keepdims)))
+
+
+def _spread(x: Var, correction: Var, axes: tuple[int, ...], keepdims: bool, root: bool) -> Array:
+    # Two passes: the mean of the squares less the square of the mean would cancel.
+    real = _as_real(x)
+    wide = widened(real)
+    total = sum(square(wide - mean(wide, axis=axes, keepdims=True)), axis=axes, keepdims=keepdims)
+    freedom = maximum(math.prod(x.shape[axis] for axis in axes) - correction, 0)
+    variance = total / astype(freedom, wide.dtype)
+    return astype(sqrt(variance) if root else variance, real.dtype, copy=False)
+
+
+_SPREAD = Composite("spread", _spread)
+
+
+def var(
+    x: ArrayLike, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
+) -> Array:
+    """The variance: the sum of squared deviations, over the count less `correction`."""
+    x = as_array(x)
+    return _SPREAD.apply((x, correction), (sorted_axes(x, axis), bool(keepdims), False))
+
+
+def std(
+    x: ArrayLike, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
+) -> Array:
+    """The square root of `var`."""
+    x = as_array(x)
+    return _SPREAD.apply((x, correction), (sorted_axes(x, axis), bool(keepdims), True))
+
+
+def _locate(x: Var, kind: ReductionKind, axis: int | None, keepdims: bool) -> Array:
+    if axis is None:
+        found = _locate(reshape(x, -1), kind, 0, False)
+        return reshape(found, (1,) * x.ndim) if keepdims else found
+    axis = as_axis(axis, x.ndim)
+    wins = x == _reduce(kind, x, axis, True)
+    if is_float(x.dtype):
+        wins = wins | isnan(x)
+    candidates = where(wins, positions.apply((x,), (axis,)), np.iinfo(int64).max)
+    return min(candidates, axis=axis, keepdims=keepdims)
+
+
+_LOCATE = Composite("locate", _locate)
+
+
+def argmax(x: ArrayLike, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
+    """The int64 index of the first largest element, or of the first NaN."""
+    return _LOCATE.apply((as_array(x),), ("max", axis, bool(keepdims)))
+
+
+def argmin(x: ArrayLike, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
+    """The int64 index of the first smallest element, or of the first NaN."""
+    return _LOCATE.apply((as_array(x),), ("min", axis, bool(keepdims)))
