@@ -1,0 +1,34 @@
+cimport cython
+from cuda.bindings.cydriver cimport CUcontext, CUfunction, CUmodule, CUresult
+
+
+@cython.final
+cdef class Device:
+    # One GPU and its primary context, which PyTorch and CuPy share. It is never released.
+    cdef CUcontext context
+    cdef readonly int index
+    cdef readonly str name
+    cdef readonly int capability       # 90 for compute capability 9.0
+    cdef readonly int multiprocessors
+    cdef str fatal_error               # None until the context is lost
+
+    # Makes the context current, and returns the one to give to `leave`.
+    cdef CUcontext enter(self) except? NULL
+    cdef void leave(self, CUcontext previous) noexcept
+    # For destructors: `enter`, unless resources are to be abandoned.
+    cdef bint enter_to_free(self, CUcontext* previous) noexcept
+    # Raises DeviceError or OutOfMemoryError for a failure. `action` follows "could not".
+    cdef int check(self, CUresult result, const char* action) except -1
+
+
+@cython.final
+@cython.no_gc
+cdef class Module:
+    # A loaded cubin.
+    cdef Device device
+    cdef CUmodule handle
+
+    cdef CUfunction function(self, str name) except NULL
+
+
+cdef Device open_device(int index)

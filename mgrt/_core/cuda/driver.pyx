@@ -1,0 +1,188 @@
+"""The driver, its devices and their loaded code."""
+
+cimport cython
+from cuda.bindings cimport cydriver as cu
+from cuda.bindings.cydriver cimport CUcontext, CUfunction, CUresult
+
+import atexit
+import os
+
+from mgrt._core.errors import DeviceError, OutOfMemoryError
+from mgrt._core.node import Kernel
+
+cdef int OLDEST_DRIVER = 13000
+# After one of these, every call in the context fails until the process ends.
+cdef frozenset FATAL_ERRORS = frozenset((214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911))
+
+cdef dict devices = {}
+cdef bint started = False
+cdef bint forked = False
+cdef bint exiting = False
+
+
+@cython.final
+cdef class Device:
+    """A GPU."""
+
+    def __init__(self):
+        raise TypeError("a Device comes from its node")
+
+    cdef CUcontext enter(self) except? NULL:
+        _refuse_if_forked()
+        if self.fatal_error is not None:
+            raise DeviceError(self.fatal_error)
+        cdef CUcontext previous = NULL
+        self.check(cu.cuCtxGetCurrent(&previous), "read the current context")
+        if previous != self.context:
+            self.check(cu.cuCtxSetCurrent(self.context), "set the context")
+        return previous
+
+    cdef void leave(self, CUcontext previous) noexcept:
+        if previous != NULL and previous != self.context:
+            cu.cuCtxSetCurrent(previous)
+
+    cdef bint enter_to_free(self, CUcontext* previous) noexcept:
+        if forked or exiting or self.fatal_error is not None:
+            return False
+        return not (cu.cuCtxGetCurrent(previous) or cu.cuCtxSetCurrent(self.context))
+
+    cdef int check(self, CUresult result, const char* action) except -1:
+        if result == cu.CUDA_SUCCESS:
+            return 0
+        if <int>result in FATAL_ERRORS:
+            self.fatal_error = (
+                f"gpu{self.index} has failed with {_describe(result)}; "
+                "only a new process can use it again"
+            )
+            raise DeviceError(self.fatal_error)
+        kind = OutOfMemoryError if result == cu.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+        raise kind(f"gpu{self.index} could not {action.decode()}: {_describe(result)}")
+
+
+@cython.final
+@cython.no_gc
+cdef class Module:
+    """The kernels of a cubin, loaded on a device."""
+
+    def __cinit__(self, Device device not None, bytes cubin not None):
+        self.device = device
+        cdef const char* image = cubin
+        cdef CUresult result
+        cdef CUcontext previous = device.enter()
+        with nogil:  # it waits for running kernels
+            result = cu.cuModuleLoadData(&self.handle, image)
+        device.leave(previous)
+        device.check(result, "load kernels")
+
+    def __dealloc__(self):
+        cdef CUcontext previous
+        if self.handle != NULL and self.device.enter_to_free(&previous):
+            with nogil:
+                cu.cuModuleUnload(self.handle)
+            self.device.leave(previous)
+
+    cdef CUfunction function(self, str name) except NULL:
+        cdef bytes encoded = name.encode()
+        cdef const char* text = encoded
+        cdef CUfunction found = NULL
+        cdef CUresult result
+        cdef CUcontext previous = self.device.enter()
+        with nogil:  # code is loaded lazily, so this may wait as well
+            result = cu.cuModuleGetFunction(&found, self.handle, text)
+        self.device.leave(previous)
+        self.device.check(result, "find a kernel")
+        return found
+
+    def kernel(self, name: str, block_threads: int) -> Kernel:
+        """One of its kernels, which keeps the module loaded."""
+        return Kernel(<size_t>self.function(name), self, block_threads)
+
+
+cdef Device open_device(int index):
+    _refuse_if_forked()
+    if index in devices:
+        return devices[index]
+    cdef int count = _start_driver()
+    if index >= count:
+        raise DeviceError(f"there is no gpu{index}: the CUDA driver sees {count} device(s)")
+
+    cdef Device device = Device.__new__(Device)
+    cdef cu.CUdevice handle
+    cdef char name[256]
+    cdef CUresult result
+    device.index = index
+    device.check(cu.cuDeviceGet(&handle, index), "be opened")
+    device.check(cu.cuDeviceGetName(name, sizeof(name), handle), "give its name")
+    device.name = name.decode()
+    major = _attribute(device, handle, cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+    minor = _attribute(device, handle, cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+    device.capability = 10 * major + minor
+    device.multiprocessors = _attribute(device, handle, cu.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+    with nogil:
+        result = cu.cuDevicePrimaryCtxRetain(&device.context, handle)
+    device.check(result, "make its context")
+    return devices.setdefault(index, device)
+
+
+cdef int _attribute(Device device, cu.CUdevice handle, cu.CUdevice_attribute which) except -1:
+    cdef int value = 0
+    device.check(cu.cuDeviceGetAttribute(&value, which, handle), "describe itself")
+    return value
+
+
+cdef int _start_driver() except -1:
+    """Initialise the driver, and count its devices."""
+    global started
+    cdef int version = 0, count = 0
+    cdef CUresult result
+    advice = "install NVIDIA's driver, release 580 (CUDA 13) or later"
+    try:
+        cu.cuDriverGetVersion(&version)
+    except RuntimeError as error:
+        raise DeviceError(f"no CUDA driver (libcuda.so.1) was found: {advice}") from error
+    if version < OLDEST_DRIVER:
+        found = f"{version // 1000}.{version % 1000 // 10}"
+        raise DeviceError(f"the driver is for CUDA {found}, which is too old: {advice}")
+    started = True
+    with nogil:
+        result = cu.cuInit(0)
+    if result == cu.CUDA_SUCCESS:
+        result = cu.cuDeviceGetCount(&count)
+    if result != cu.CUDA_SUCCESS:
+        raise DeviceError(
+            f"the CUDA driver could not start: {_describe(result)}; "
+            "check that nvidia-smi lists a GPU and that CUDA_VISIBLE_DEVICES does not hide it"
+        )
+    return count
+
+
+cdef str _describe(CUresult result):
+    cdef const char* name = NULL
+    cdef const char* meaning = NULL
+    if cu.cuGetErrorName(result, &name) or cu.cuGetErrorString(result, &meaning):
+        return f"CUDA error {<int>result}"
+    return f"{name.decode()} ({meaning.decode()})"
+
+
+cdef int _refuse_if_forked() except -1:
+    if forked:
+        raise DeviceError(
+            "CUDA cannot be used in a process that was forked after CUDA started; "
+            "use multiprocessing's 'spawn' or 'forkserver' start method"
+        )
+    return 0
+
+
+def _after_fork() -> None:
+    global forked
+    forked = started
+
+
+def _at_exit() -> None:
+    # The driver may be gone before the last destructors run.
+    global exiting
+    exiting = True
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_at_exit)

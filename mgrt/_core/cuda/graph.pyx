@@ -1,0 +1,165 @@
+"""Kernel launches: singly, and as a CUDA graph that is instantiated once and then updated."""
+
+cimport cython
+from cuda.bindings cimport cydriver as cu
+from libc.stdint cimport INT32_MAX, int64_t
+from libc.string cimport memcmp, memset
+from libcpp.vector cimport vector
+
+from mgrt._core.cuda.driver cimport Device, Module
+from mgrt._core.node cimport Kernel, Launch
+
+from mgrt._core.cuda import nvrtc
+from mgrt._core.errors import DeviceError
+
+COPY_SOURCE = """
+#include "intrinsics.cuh"
+
+struct alignas(16) Chunk { long long low, high; };
+
+extern "C" __global__ void copy(Chunk* destination, Chunk* source, long long nbytes) {
+    await_inputs();
+    const long long chunk = blockIdx.x * blockDim.x + threadIdx.x;
+    if (chunk * 16 < nbytes) destination[chunk] = source[chunk];
+}
+"""
+cdef int COPY_THREADS = 128
+cdef int FIRST_TO_OVERLAP = 90  # the compute capability that has programmatic dependent launch
+
+cdef dict copy_kernels = {}
+cdef int64_t[3] NOTHING_TO_COPY = [0, 0, 0]
+
+
+@cython.final
+@cython.no_gc
+cdef class KernelChain:
+    """A call with no tasks becomes a copy of nothing rather than a disabled node.
+
+    Each kernel waits only for the one before it, so every link of the chain has to do its wait.
+    """
+
+    def __dealloc__(self):
+        cdef cu.CUcontext previous
+        if self.graph != NULL and self.device.enter_to_free(&previous):
+            if self.executable != NULL:
+                cu.cuGraphExecDestroy(self.executable)
+            cu.cuGraphDestroy(self.graph)
+            self.device.leave(previous)
+
+    cdef int append(self, const Launch* call) except -1:
+        if call.tasks == 0:
+            call = &self.idle
+        cdef KernelNode node
+        cdef vector[void*] pointers
+        cdef cu.CUDA_KERNEL_NODE_PARAMS parameters = _parameters(call, pointers)
+        self.device.check(
+            cu.cuGraphAddKernelNode(&node.handle, self.graph, NULL, 0, &parameters), "add a kernel"
+        )
+        cdef cu.CUgraphEdgeData edge
+        memset(&edge, 0, sizeof(edge))
+        if self.device.capability >= FIRST_TO_OVERLAP:
+            edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            edge.type = cu.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        cdef cu.CUgraphNode before
+        if not self.nodes.empty():
+            before = self.nodes.back().handle
+            self.device.check(
+                cu.cuGraphAddDependencies(self.graph, &before, &node.handle, &edge, 1),
+                "order two kernels",
+            )
+        _remember(&node, call)
+        self.nodes.push_back(node)
+        return 0
+
+    cdef int instantiate(self) except -1:
+        cdef cu.CUresult result
+        with nogil:
+            result = cu.cuGraphInstantiate(&self.executable, self.graph, 0)
+        return self.device.check(result, "instantiate a graph")
+
+    cdef int update(self, size_t position, const Launch* call) except -1:
+        if call.tasks == 0:
+            call = &self.idle
+        cdef KernelNode* node = &self.nodes[position]
+        if (
+            node.function == call.function
+            and node.tasks == call.tasks
+            and memcmp(node.arguments.data(), call.arguments, 8 * call.argument_count) == 0
+        ):
+            return 0
+        cdef vector[void*] pointers
+        cdef cu.CUDA_KERNEL_NODE_PARAMS parameters = _parameters(call, pointers)
+        self.device.check(
+            cu.cuGraphExecKernelNodeSetParams(self.executable, node.handle, &parameters),
+            "update a graph",
+        )
+        _remember(node, call)
+        return 0
+
+    cdef int launch(self, cu.CUstream stream) except -1:
+        cdef cu.CUresult result
+        with nogil:  # it waits if the queue is full
+            result = cu.cuGraphLaunch(self.executable, stream)
+        return self.device.check(result, "launch a graph")
+
+
+cdef KernelChain new_chain(Device device):
+    cdef KernelChain chain = KernelChain.__new__(KernelChain)
+    chain.device = device
+    chain.idle = copy_call(device, NOTHING_TO_COPY)
+    chain.idle.tasks = 1
+    device.check(cu.cuGraphCreate(&chain.graph, 0), "make a graph")
+    return chain
+
+
+cdef int launch_kernel(Device device, cu.CUstream stream, const Launch* call) except -1:
+    cdef vector[void*] pointers
+    cdef cu.CUDA_KERNEL_NODE_PARAMS given = _parameters(call, pointers)
+    cdef cu.CUresult result
+    with nogil:
+        result = cu.cuLaunchKernel(
+            given.func, given.gridDimX, 1, 1, given.blockDimX, 1, 1,
+            given.sharedMemBytes, stream, given.kernelParams, NULL,
+        )
+    return device.check(result, "launch a kernel")
+
+
+cdef Launch copy_call(Device device, int64_t* arguments) except *:
+    cdef Kernel kernel = copy_kernels.get(device)
+    if kernel is None:
+        module = Module(device, nvrtc.compile_cubin(COPY_SOURCE, device.capability, {}))
+        kernel = copy_kernels.setdefault(device, module.kernel("copy", COPY_THREADS))
+    cdef Launch call
+    memset(&call, 0, sizeof(call))
+    call.function = kernel.function
+    call.block_threads = COPY_THREADS
+    call.argument_count = 3
+    call.arguments = arguments
+    call.tasks = (arguments[2] // 16 + COPY_THREADS - 1) // COPY_THREADS
+    return call
+
+
+cdef cu.CUDA_KERNEL_NODE_PARAMS _parameters(const Launch* call, vector[void*]& pointers) except *:
+    """The driver's description of a call. It refers to `pointers`."""
+    if call.tasks > INT32_MAX:
+        raise DeviceError(f"a kernel needs {call.tasks} blocks, but CUDA allows {INT32_MAX}")
+    cdef int position
+    pointers.reserve(call.argument_count)
+    for position in range(call.argument_count):
+        pointers.push_back(&call.arguments[position])
+    cdef cu.CUDA_KERNEL_NODE_PARAMS parameters
+    memset(&parameters, 0, sizeof(parameters))
+    parameters.func = <cu.CUfunction>call.function
+    parameters.gridDimX = call.tasks
+    parameters.blockDimX = call.block_threads
+    parameters.gridDimY = parameters.gridDimZ = parameters.blockDimY = parameters.blockDimZ = 1
+    parameters.sharedMemBytes = call.shared_bytes
+    parameters.kernelParams = pointers.data()
+    return parameters
+
+
+cdef int _remember(KernelNode* node, const Launch* call) except -1:
+    node.function = call.function
+    node.tasks = call.tasks
+    node.arguments.assign(call.arguments, call.arguments + call.argument_count)
+    return 0

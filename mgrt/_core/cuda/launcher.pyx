@@ -1,0 +1,136 @@
+"""Runs a program's steps as one CUDA graph launch."""
+
+cimport cython
+from cuda.bindings.cydriver cimport CUcontext
+from libcpp.vector cimport vector
+
+from mgrt._core.cuda.driver cimport Device
+from mgrt._core.cuda.graph cimport KernelChain, copy_call, new_chain
+from mgrt._core.cuda.pinned cimport PinnedBlock, pin
+from mgrt._core.cuda.staging cimport Staging
+from mgrt._core.cuda.stream cimport Stream
+from mgrt._core.node cimport CompNode, External, Launch, Launcher, Patch, Status, Step
+
+# The copy kernels that a run needs round its steps. Each combination has a graph of its own.
+cdef enum:
+    COPIES_IN = 1
+    COPIES_OUT = 2
+    SHAPE_COUNT = 4
+
+
+@cython.final
+cdef class GraphLauncher(Launcher):
+    """A run with host arrays waits for its end; one without returns once it is queued."""
+
+    cdef Device device
+    cdef Stream stream
+    cdef Staging staging
+    cdef PinnedBlock status_block
+    cdef list chains                # by shape; None until needed
+    cdef bint[SHAPE_COUNT] rebound  # whether a chain has yet to see the last `bind`
+    cdef Step* steps
+    cdef int step_count
+    cdef Patch* patches
+    cdef int patch_count
+    cdef vector[int] uses           # of each external
+
+    cdef int bind(self, Step* steps, int step_count, Patch* patches, int patch_count) except -1:
+        self.steps, self.step_count = steps, step_count
+        self.patches, self.patch_count = patches, patch_count
+        self.rebound = [True, True, True, True]
+        self.uses.clear()
+        return 0
+
+    cdef int run(self, const External* externals, int external_count, object program) except -1:
+        cdef bint staged = False
+        cdef int position
+        for position in range(external_count):
+            staged |= externals[position].on_host
+        cdef CUcontext previous = self.device.enter()
+        try:
+            if staged:
+                self._run_staged(externals, external_count, program)
+            else:
+                for position in range(self.patch_count):
+                    patch = &self.patches[position]
+                    patch.argument[0] = externals[patch.external].value
+                self._launch(0)
+                self.stream.defer(self, program)
+        finally:
+            self.device.leave(previous)
+        return 0
+
+    cdef int _run_staged(self, const External* externals, int count, object program) except -1:
+        cdef int position
+        if self.uses.empty():
+            self.uses.resize(count)
+            for position in range(self.patch_count):
+                self.uses[self.patches[position].external] += 1
+        self.staging.arrange(externals, count, self.uses.data())
+        for position in range(self.patch_count):
+            patch = &self.patches[position]
+            patch.argument[0] = self.staging.places[patch.external].value
+        self.staging.send(externals)
+        self._launch(
+            (COPIES_IN if self.staging.copy_in[2] else 0)
+            | (COPIES_OUT if self.staging.copy_out[2] else 0)
+        )
+        self.stream.wait_for(self, program)
+        return self.staging.receive(externals)
+
+    cdef int _launch(self, int shape) except -1:
+        if self.step_count == 0:
+            return 0
+        cdef KernelChain chain = self.chains[shape]
+        if chain is None:
+            chain = self.chains[shape] = self._build(shape)
+        else:
+            self._update(chain, shape)
+        self.rebound[shape] = False
+        return chain.launch(self.stream.handle)
+
+    cdef KernelChain _build(self, int shape):
+        cdef KernelChain chain = new_chain(self.device)
+        cdef Launch copy
+        cdef int step
+        if shape & COPIES_IN:
+            copy = copy_call(self.device, self.staging.copy_in)
+            chain.append(&copy)
+        for step in range(self.step_count):
+            chain.append(&self.steps[step].launch)
+        if shape & COPIES_OUT:
+            copy = copy_call(self.device, self.staging.copy_out)
+            chain.append(&copy)
+        chain.instantiate()
+        return chain
+
+    cdef int _update(self, KernelChain chain, int shape) except -1:
+        cdef Launch copy
+        cdef int position, step, first = 0
+        if shape & COPIES_IN:
+            copy = copy_call(self.device, self.staging.copy_in)
+            chain.update(0, &copy)
+            first = 1
+        if self.rebound[shape]:
+            for step in range(self.step_count):
+                chain.update(first + step, &self.steps[step].launch)
+        else:
+            for position in range(self.patch_count):
+                step = self.patches[position].step
+                chain.update(first + step, &self.steps[step].launch)
+        if shape & COPIES_OUT:
+            copy = copy_call(self.device, self.staging.copy_out)
+            chain.update(first + self.step_count, &copy)
+        return 0
+
+
+cdef Launcher new_graph_launcher(CompNode node, Stream stream):
+    cdef GraphLauncher launcher = GraphLauncher.__new__(GraphLauncher)
+    launcher.device = stream.device
+    launcher.stream = stream
+    launcher.staging = Staging(node, stream)
+    launcher.chains = [None] * SHAPE_COUNT
+    launcher.status_block = pin(stream.device, sizeof(Status))
+    launcher.status = <Status*>launcher.status_block.address
+    launcher.status.code = 0
+    return launcher

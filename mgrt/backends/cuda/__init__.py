@@ -1,0 +1,75 @@
+"""The CUDA back end: a nest becomes CUDA C, which NVRTC compiles.
+
+`writer` turns scalar expressions into statements. A schedule decides only which thread computes
+what, and follows from the nest's structure:
+
+| nest | schedule |
+|---|---|
+| no reduction, or short ones | `points`: a thread for each point |
+| other reductions | `rows`: a group of threads for each row |
+| a product with few outputs | `skinny`: a group's lanes split the sum of a small tile |
+| a product with many | `tiled`: a block stages both operands in shared memory |
+
+Before that, `splitting` cuts up the nests that would leave most of the device idle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from mgrt._core.cuda import nvrtc
+from mgrt._core.cuda.driver import Module
+from mgrt._core.cuda.node import CudaNode
+from mgrt._core.node import Kernel
+from mgrt.backends.cuda import points, rows, skinny, tiled
+from mgrt.backends.cuda.products import find_product, pack_weights
+from mgrt.backends.cuda.splitting import split
+from mgrt.kernel.loops import ENTRY, Nest, Rendered
+
+PRELUDE = Path(__file__).with_name("prelude.cuh").read_text()
+
+
+class CudaBackend:
+    copies_padding = False
+
+    def __init__(self, node: CudaNode) -> None:
+        self.gpu = node.gpu
+        settings = (self.gpu.capability, nvrtc.version(), nvrtc.OPTIONS)
+        self.fingerprint = f"cuda {settings}\n{nvrtc.INTRINSICS}{PRELUDE}"
+
+    def prepare(self, nest: Nest) -> list[Nest]:
+        return split(pack_weights(nest))
+
+    def render(self, nest: Nest) -> Rendered:
+        processors = self.gpu.multiprocessors
+        if product := find_product(nest):
+            if skinny.suits(product) and not tiled.fills(product, processors):
+                return skinny.render(product, processors)
+            if product.rows:
+                return tiled.render(product, processors)
+        if plan := rows.plan(nest, processors):
+            return rows.render(nest, plan)
+        return points.render(nest, processors)
+
+    def build(self, kernels: Sequence[Rendered]) -> bytes:
+        return compile_kernels(kernels, self.gpu.capability)
+
+    def load(self, image: bytes, kernels: Sequence[Rendered]) -> list[Kernel]:
+        module = Module(self.gpu, image)
+        return [module.kernel(_name(n), kernel.block_threads) for n, kernel in enumerate(kernels)]
+
+
+def create(node: CudaNode) -> CudaBackend:
+    return CudaBackend(node)
+
+
+def compile_kernels(kernels: Sequence[Rendered], capability: int) -> bytes:
+    """One cubin for them all, as starting NVRTC costs more than a small kernel does."""
+    sources = [kernel.source.replace(ENTRY, _name(n)) for n, kernel in enumerate(kernels)]
+    source = "\n".join(['#include "prelude.cuh"', *sources])
+    return nvrtc.compile_cubin(source, capability, {"prelude.cuh": PRELUDE})
+
+
+def _name(number: int) -> str:
+    return f"kernel{number}"

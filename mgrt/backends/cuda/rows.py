@@ -1,0 +1,145 @@
+"""A group of threads for each row: they share its reductions, and then its remaining points.
+
+A row is a point of the axes on which the reductions depend. If rows lie closer together in memory
+than the terms of one do, neighbouring threads take neighbouring rows.
+"""
+
+from __future__ import annotations
+
+from math import inf
+from typing import NamedTuple
+
+from mgrt._core.sizes import Expr, ceil_div
+from mgrt.backends.cuda.writer import WARP, KernelWriter, cost, span
+from mgrt.kernel import scalar
+from mgrt.kernel.loops import Nest, Rendered, stride, typical
+from mgrt.kernel.scalar import Scalar
+
+SMALLEST_BLOCK, LARGEST_BLOCK = 128, 1024
+BUSY_THREADS = 512  # on each multiprocessor, enough to hide the latency of memory
+FEW_TERMS = 4  # for a lane; dividing a row further costs more in shuffles than it saves
+MANY_TERMS = 256  # more than this, and the last rows keep the whole device waiting
+SHORT_ROW = 8  # cheaper to repeat at every point than to share
+SHORT_WINDOW = 32  # the same, where a warp's loads are contiguous without sharing
+SECTOR = 8  # float32 elements in the smallest transfer from memory
+
+
+class Plan(NamedTuple):
+    axes: tuple[Expr, ...]  # of the rows
+    lanes: int  # threads that share a row
+    abreast: int  # rows whose threads are interleaved
+
+    @property
+    def group(self) -> int:
+        return self.lanes * self.abreast
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def row_axes(nest: Nest) -> tuple[Expr, ...]:
+    """The nest's axes, less those that its reductions are computed outside of."""
+    outer = [node.axes for node in nest.reductions if node.axes < set(nest.axes)]
+    return tuple(a for a in nest.axes if not outer or any(a in axes for axes in outer))
+
+
+def is_short(nest: Nest, limit: int = SHORT_ROW) -> bool:
+    lengths = (span(node.attribute.axes) for node in nest.reductions)
+    return all(isinstance(length, int) and length <= limit for length in lengths)
+
+
+def plan(nest: Nest, processors: int) -> Plan | None:
+    """How to share the rows, or None if a thread for each point is better."""
+    axes = row_axes(nest)
+    shared = _shared_reductions(nest, axes)
+    if not shared or is_short(nest):
+        return None
+    longest = max(shared, key=lambda node: typical(span(node.attribute.axes)))
+    length, rows = span(longest.attribute.axes), typical(span(axes))
+    busy = processors * BUSY_THREADS
+    abreast = lanes = 1
+    if axes and _step(longest, axes[-1]) <= _step(longest, longest.attribute.axes[-1]):
+        if axes == nest.axes and is_short(nest, SHORT_WINDOW):
+            return None
+        abreast = min(power_of_two(rows), WARP if rows >= processors * WARP // 2 else SECTOR)
+    else:
+        lanes = min(power_of_two(ceil_div(typical(length), FEW_TERMS)), WARP)
+
+    # A length that is not known may be any length, and idle lanes cost little.
+    terms = length if isinstance(length, int) else 8 * typical(length)
+    while lanes * abreast < LARGEST_BLOCK and (
+        terms > lanes * MANY_TERMS or (terms > lanes * FEW_TERMS and rows * lanes < busy)
+    ):
+        lanes *= 2
+    if not isinstance(span(axes), int):
+        lanes = min(lanes, WARP)
+    return Plan(axes, lanes, abreast)
+
+
+def _shared_reductions(nest: Nest, axes: tuple[Expr, ...]) -> list[Scalar]:
+    return [node for node in nest.reductions if node.axes.issubset(axes)]
+
+
+def _step(reduction: Scalar, axis: Expr) -> float:
+    """How far a reduction's widest operand moves with an axis; inf if it does not."""
+    loads = [node for node in scalar.walk(reduction.args) if node.op == "load"]
+    widest = max(loads, key=lambda load: typical(span(load.axes)), default=None)
+    return (widest and stride(widest.attribute.position, axis)) or inf
+
+
+def render(nest: Nest, plan: Plan) -> Rendered:
+    out = KernelWriter(nest)
+    threads = max(plan.group, SMALLEST_BLOCK) if plan.group <= WARP else plan.group
+    rows, per_block = span(plan.axes), threads // plan.lanes
+    columns = [axis for axis in nest.axes if axis not in plan.axes]
+    within = f"threadIdx.x / {plan.group} * {plan.abreast} + threadIdx.x % {plan.abreast}"
+    row = out.let("row", f"(Index)blockIdx.x * {per_block} + {within}")
+    lane = out.let("lane", f"threadIdx.x / {plan.abreast} % {plan.lanes}")
+    # Threads past the last row stay, because shuffles and barriers need them.
+    is_live = out.below(row, rows, per_block)
+    out.bind(plan.axes, row)
+    out.await_inputs()
+
+    for node in _shared_reductions(nest, plan.axes):
+        total = out.identity(node)
+        with out.when(is_live):
+            out.accumulate(node, total, lane, plan.lanes)
+        _combine_lanes(out, node, total, plan)
+        out.known[node] = total
+
+    body = scalar.walk((store.value for store in nest.stores), out.known)
+    with out.when(is_live), out.shared_loop(span(columns), lane, plan.lanes, cost(body)) as column:
+        out.bind(columns, column)
+        out.store_point()
+    return out.finish(ceil_div(rows, per_block), threads)
+
+
+def _combine_lanes(out: KernelWriter, node: Scalar, total: str, plan: Plan) -> None:
+    """Give every lane of a row the whole reduction in `total`."""
+    kind = node.attribute.kind
+
+    def across_warp(lanes: int) -> None:
+        for level in range(lanes.bit_length() - 1):
+            other = out.opaque(f"shuffle({total}, {plan.abreast << level})", node.dtype)
+            out.combine(kind, total, other)
+
+    lanes_in_warp = min(plan.group, WARP) // plan.abreast
+    across_warp(lanes_in_warp)
+    warps = plan.group // WARP
+    if warps <= 1:
+        return
+    partials = out.array("partials", node.dtype, warps * plan.abreast, shared=True)
+    with out.when(f"threadIdx.x % {WARP} < {plan.abreast}"):
+        slot = f"threadIdx.x / {WARP} * {plan.abreast} + threadIdx.x % {WARP}"
+        out.line(f"{partials}[{slot}] = {total};")
+    out.line("__syncthreads();")
+    # Each warp combines the partial results for itself, so no second barrier is needed.
+    at_once = min(warps, lanes_in_warp)
+    first = f"threadIdx.x % {at_once * plan.abreast}"
+    out.line(f"{total} = {partials}[{first}];")
+    if warps > at_once:
+        with out.unrolled(warps // at_once - 1) as turn:
+            slot = f"({turn} + 1) * {WARP} + {first}"
+            out.combine(kind, total, out.opaque(f"{partials}[{slot}]", node.dtype))
+    across_warp(at_once)

@@ -1,0 +1,181 @@
+"""A product with few outputs, where the time goes in waiting for memory.
+
+A group of lanes owns a small tile of outputs and splits its depth, so the whole device has loads
+in flight at once. Constant weights are in registers before the kernel waits for the one before it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from mgrt._core.sizes import ceil_div, extent_of
+from mgrt.backends.cuda.expressions import all_of, value_type
+from mgrt.backends.cuda.products import Axes, Factor, Product
+from mgrt.backends.cuda.rows import power_of_two
+from mgrt.backends.cuda.writer import VECTOR, WARP, KernelWriter, span
+from mgrt.kernel import scalar
+from mgrt.kernel.loops import Rendered, typical
+
+WARPS = 8  # in a block
+TILES = ((1, 1), (1, 2), (2, 2), (2, 4), (4, 4), (4, 8))
+TERMS = 12  # for each lane and output, where the depth allows
+MOST_TERMS = 32
+WEIGHT_BYTES = 384  # of each lane's registers
+PAIRED_TILES = 2  # neighbouring groups take this many tiles of rows, and share their weights in L1
+
+
+class Shape(NamedTuple):
+    rows: int  # of a tile
+    columns: int
+    lanes: int  # in a group: a power of two, or whole warps
+    width: int  # neighbouring terms that a lane takes
+    steps: int  # times that it does so
+
+    @property
+    def outputs(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def lanes_in_warp(self) -> int:
+        return min(self.lanes, WARP)
+
+    @property
+    def kept(self) -> int:
+        """How many outputs a lane finishes."""
+        return max(self.outputs // self.lanes_in_warp, 1)
+
+
+def suits(product: Product) -> bool:
+    depth = span(product.depth)
+    if not isinstance(depth, int) or depth > WARPS * WARP * MOST_TERMS:
+        return False
+    # With one row nothing is reused, so reading the other side against its grain cannot pay.
+    return bool(product.rows) or product.right.runs_along(product.depth, product.columns)
+
+
+def _choose(product: Product, processors: int) -> Shape:
+    """The smallest tile, and then the most lanes, with which one wave of blocks does it all."""
+    batch, rows, columns, depth = (
+        typical(span(axes)) for axes in (product.batch, product.rows, product.columns, product.depth)
+    )
+    width = VECTOR if extent_of(product.depth[-1]) % VECTOR == 0 else 1
+    warps = min(ceil_div(depth, WARP * TERMS), WARPS)
+    most_lanes = min(power_of_two(depth // width), WARP) if warps == 1 else warps * WARP
+    fewer_lanes = [n for n in (16, 8, 4, 2, 1) if n < most_lanes and n * TERMS >= depth]
+    options = [(tile, most_lanes) for tile in TILES] + [(TILES[-1], n) for n in fewer_lanes]
+    for (height, breadth), lanes in options:
+        steps = ceil_div(depth, lanes * width)
+        fitting = max(WEIGHT_BYTES // (steps * width * product.sum.dtype.itemsize), 1)
+        breadth = min(breadth, power_of_two(columns), power_of_two(fitting + 1) // 2)
+        shape = Shape(min(height, power_of_two(rows)), breadth, lanes, width, steps)
+        groups = batch * ceil_div(rows, shape.rows) * ceil_div(columns, shape.columns)
+        if groups <= (WARPS * WARP // lanes) * processors * 1.1:
+            break
+    return shape
+
+
+def render(product: Product, processors: int) -> Rendered:
+    shape = _choose(product, processors)
+    out = KernelWriter(product.nest)
+    rows, columns = span(product.rows), span(product.columns)
+    paired = PAIRED_TILES if typical(rows) > shape.rows else 1
+    grid = [
+        span(product.batch),
+        ceil_div(rows, shape.rows * paired),
+        ceil_div(columns, shape.columns),
+        paired,
+    ]
+    groups, per_block = grid[0] * grid[1] * grid[2] * paired, WARPS * WARP // shape.lanes
+
+    lane = out.let("lane", f"threadIdx.x % {shape.lanes}")
+    group = out.let("group", f"(Index)blockIdx.x * {per_block} + threadIdx.x / {shape.lanes}")
+    # Whatever lies past an edge repeats the last item, and stores nothing.
+    batch, pair, column_tile, in_pair = out.digits(out.clamped(group, groups, per_block), grid)
+    first_row = out.let("row", f"({pair} * {paired} + {in_pair}) * {shape.rows}")
+    first_column = out.let("column", f"{column_tile} * {shape.columns}")
+    out.bind(product.batch, batch)
+    slot = out.let("slot", f"{lane} % {WARP} * {shape.outputs} / {shape.lanes_in_warp}")
+    copies = max(shape.lanes_in_warp // shape.outputs, 1)
+    is_writer = all_of([f"{lane} < {WARP} && {lane} % {copies} == 0", out.below(group, groups, per_block)])
+
+    def bind_output(turn: str) -> str:
+        """Move to one of the lane's outputs, and say whether it is to be stored."""
+        row = out.let("row", f"{first_row} + ({slot} + {turn}) / {shape.columns}")
+        column = out.let("column", f"{first_column} + ({slot} + {turn}) % {shape.columns}")
+        out.bind(product.rows, row)
+        out.bind(product.columns, column)
+        within = out.below(row, rows, shape.rows * paired), out.below(column, columns, shape.columns)
+        return all_of([is_writer, *within])
+
+    def fetch(side: Factor, axes: Axes, first: str, count: int, multiple: int) -> str:
+        terms = out.array("terms", product.sum.dtype, shape.steps * shape.width, count)
+        with out.unrolled(count) as item:
+            out.bind(axes, out.clamped(f"{first} + {item}", span(axes), multiple))
+            _fetch_terms(out, product, shape, side, lane, f"{terms}[{{}}][{item}]")
+        return terms
+
+    early = bool(product.right.load.attribute.buffer.constant)
+    is_stored = bind_output("0")
+    if not early:
+        out.await_inputs()
+    right = fetch(product.right, product.columns, first_column, shape.columns, shape.columns)
+    if shape.kept == 1:
+        _prefetch_epilogue(out, is_stored, constants_only=early)
+    if early:
+        out.await_inputs()
+    left = fetch(product.left, product.rows, first_row, shape.rows, shape.rows * paired)
+    if shape.kept == 1:
+        _prefetch_epilogue(out, is_stored, constants_only=False)
+
+    sums = _multiply(out, product, shape, left, right, lane)
+    with out.unrolled(shape.kept) as turn:
+        with out.when(is_stored if shape.kept == 1 else bind_output(turn)):
+            out.known[product.sum] = f"{sums}[{turn}]"
+            out.store_point()
+    return out.finish(ceil_div(groups, per_block), per_block * shape.lanes)
+
+
+def _fetch_terms(
+    out: KernelWriter, product: Product, shape: Shape, side: Factor, lane: str, target: str
+) -> None:
+    """Load a lane's share of one row or column into `target.format(term)`."""
+    with out.unrolled(shape.steps) as step:
+        position = out.let("at", f"({step} * {shape.lanes} + {lane}) * {shape.width}")
+        with out.when(out.below(position, span(product.depth), shape.lanes * shape.width)):
+            out.bind(product.depth, position)
+            if shape.width == 1:
+                out.line(f"{target.format(step)} = {out.value(side.value)};")
+                return
+            with out.across_vector(product.depth[-1], [side.value]) as within:
+                term = f"{step} * {VECTOR} + {within}"
+                out.line(f"{target.format(term)} = {out.value(side.value)};")
+
+
+def _prefetch_epilogue(out: KernelWriter, is_stored: str, constants_only: bool) -> None:
+    """Load biases and residuals now, so that their latency passes with that of the factors."""
+    values = (store.value for store in out.nest.stores)
+    for node in scalar.walk(values, out.known, into_reductions=False):
+        if node.op != "load" or node.args or (constants_only and not node.attribute.buffer.constant):
+            continue
+        early = out.let("early", "0", value_type(node.dtype))
+        with out.when(is_stored):
+            out.line(f"{early} = {out.value(node)};")
+        out.known[node] = early
+
+
+def _multiply(
+    out: KernelWriter, product: Product, shape: Shape, left: str, right: str, lane: str
+) -> str:
+    """An array that starts with the finished sums of this lane, if it is in a group's first warp."""
+    dtype = product.sum.dtype
+    sums = out.array("sums", dtype, shape.outputs)
+    with out.unrolled(shape.steps * shape.width) as term:
+        out.line(f"add_outer_product({sums}, {left}[{term}], {right}[{term}]);")
+    out.line(f"scatter_sums<{shape.lanes_in_warp}, {shape.outputs}>({sums});")
+    if shape.lanes > WARP:
+        partials = out.array("partials", dtype, WARPS * WARP, shared=True)
+        out.line(f"{partials}[threadIdx.x] = {sums}[0];")
+        out.line("__syncthreads();")
+        with out.when(f"{lane} < {WARP}"), out.unrolled(shape.lanes // WARP - 1) as warp:
+            out.line(f"{sums}[0] += {partials}[threadIdx.x + ({warp} + 1) * {WARP}];")
+    return sums

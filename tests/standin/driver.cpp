@@ -1,0 +1,439 @@
+// The part of the CUDA driver API that mgrt calls, for two devices that the host plays.
+
+#include <cuda.h>
+#include <dlfcn.h>
+#include <sys/mman.h>
+
+#include <climits>
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "grid.h"
+
+struct CUctx_st {
+    int major, minor, multiprocessors;
+    CUresult fatal;
+    std::vector<CUstream> streams;
+};
+struct CUstream_st {
+    CUcontext context;
+    std::deque<std::function<int()>> queue;
+};
+struct CUfunc_st {
+    CUcontext context;
+    const Entry* entry;  // null once its module is unloaded
+};
+struct CUmod_st {
+    CUcontext context;
+    void* library;
+    std::vector<CUfunction> functions;
+};
+struct CUgraphNode_st {
+    CUgraph graph;
+    size_t position;
+    bool follows_previous;
+    CUfunction function;
+    Call call;
+};
+struct CUgraph_st { std::deque<CUgraphNode_st> nodes; };
+struct CUgraphExec_st {
+    CUgraph source;
+    std::deque<CUgraphNode_st> nodes;
+};
+
+namespace {
+
+constexpr size_t PAGE = 4096, DEVICE_BYTES = size_t(4) << 30;
+// Set in every device address, so that the host faults if it follows one.
+constexpr long long DEVICE_BIT = 1ll << 62;
+
+struct Block {
+    size_t size;
+    CUcontext context;  // null for pinned memory
+};
+
+// Never destroyed, as the last calls may come after static destructors have run.
+auto& lock = *new std::recursive_mutex;
+auto& blocks = *new std::map<long long, Block>;
+auto& calls = *new std::map<std::string, long>;
+CUctx_st* const devices = new CUctx_st[2]{{9, 0, 132}, {8, 0, 108}};
+thread_local CUcontext current;
+CUcontext executing;
+bool initialised, reverse_order;
+void (*resolve)(const void* image, char* path);
+
+#define COUNTED(name) std::lock_guard<std::recursive_mutex> guard(lock); calls[#name]++
+#define REQUIRE(condition, error) if (!(condition)) return refuse(CUDA_ERROR_##error, #condition)
+#define IN_CONTEXT(name)                  \
+    COUNTED(name);                        \
+    REQUIRE(current, INVALID_CONTEXT);    \
+    if (current->fatal) return current->fatal
+#define OWNED(object) REQUIRE((object)->context == current, INVALID_CONTEXT)
+
+CUresult refuse(CUresult error, const char* rule) {
+    std::fprintf(stderr, "stand-in driver: a call broke the rule `%s`\n", rule);
+    return error;
+}
+
+size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+// Dirty memory, which ends as near to an inaccessible page as the driver's alignment allows.
+char* map_block(size_t size) {
+    const size_t span = round_up(size, PAGE);
+    void* base = mmap(nullptr, span + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(base, span, PROT_READ | PROT_WRITE);
+    std::memset(base, 0xFF, span);
+    return static_cast<char*>(base) + span - round_up(size, 64);
+}
+
+CUresult unmap_block(long long address) {
+    const auto found = blocks.find(address);
+    REQUIRE(found != blocks.end(), INVALID_VALUE);
+    void* base = reinterpret_cast<void*>((address & ~DEVICE_BIT) / PAGE * PAGE);
+    munmap(base, round_up(found->second.size, PAGE) + PAGE);
+    blocks.erase(found);
+    return CUDA_SUCCESS;
+}
+
+// Where the host keeps bytes that `context` can reach, or null if it cannot.
+void* locate(long long address, size_t size, CUcontext context) {
+    auto after = blocks.upper_bound(address);
+    if (after == blocks.begin()) return nullptr;
+    const auto& [start, block] = *--after;
+    const bool reachable = !block.context || block.context == context;
+    const bool inside = address - start + size <= block.size;
+    return reachable && inside ? reinterpret_cast<void*>(address & ~DEVICE_BIT) : nullptr;
+}
+
+void* translate(long long address) { return locate(address, 0, executing); }
+
+CUresult drain(CUstream stream) {
+    executing = stream->context;
+    for (; !stream->queue.empty(); stream->queue.pop_front()) {
+        if (!executing->fatal) executing->fatal = CUresult(stream->queue.front()());
+    }
+    return executing->fatal;
+}
+
+void drain_all(CUcontext context) {
+    for (CUstream stream : context->streams) drain(stream);
+}
+
+CUresult describe(const CUDA_KERNEL_NODE_PARAMS* given, CUgraphNode_st& node) {
+    OWNED(given->func);
+    REQUIRE(given->func->entry, INVALID_HANDLE);
+    REQUIRE(0 < given->gridDimX && given->gridDimX <= INT_MAX, INVALID_VALUE);
+    REQUIRE(0 < given->blockDimX && given->blockDimX <= 1024, INVALID_VALUE);
+    REQUIRE(given->gridDimY * given->gridDimZ * given->blockDimY * given->blockDimZ == 1, NOT_SUPPORTED);
+    REQUIRE(!given->sharedMemBytes && !given->extra && !given->kern && !given->ctx, NOT_SUPPORTED);
+    node.function = given->func;
+    node.call = {given->func->entry, given->gridDimX, given->blockDimX, {}};
+    for (int i = 0; i < node.call.entry->parameter_count; i++) {
+        node.call.arguments.push_back(*static_cast<long long*>(given->kernelParams[i]));
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult enqueue(CUstream stream, const CUgraphNode_st& node) {
+    OWNED(stream);
+    OWNED(node.function);
+    REQUIRE(node.function->entry, INVALID_HANDLE);
+    stream->queue.push_back([call = node.call] { return run_grid(call, reverse_order, translate); });
+    return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+// Controls for tests
+
+extern "C" {
+void standin_set_resolver(void (*function)(const void*, char*)) { resolve = function; }
+void standin_set_reverse(int reverse) { reverse_order = reverse; }
+void standin_fail(int device, int error) { devices[device].fatal = CUresult(error); }
+long standin_count(const char* name) {
+    std::lock_guard<std::recursive_mutex> guard(lock);
+    return calls[name];
+}
+}
+
+// Devices and contexts
+
+CUresult cuInit(unsigned) {
+    initialised = true;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int* version) {
+    *version = 13000;
+    return CUDA_SUCCESS;
+}
+
+// NVRTC probes the driver through this, and crashes if it is absent.
+CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
+
+CUresult cuGetErrorName(CUresult error, const char** name) {
+    thread_local std::string text;
+    text = "CUDA_ERROR_" + std::to_string(error);
+    *name = text.c_str();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorString(CUresult, const char** text) {
+    *text = "from the stand-in driver";
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int* count) {
+    REQUIRE(initialised, NOT_INITIALIZED);
+    *count = 2;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int index) {
+    REQUIRE(initialised && 0 <= index && index < 2, INVALID_DEVICE);
+    *device = index;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
+    std::snprintf(name, length, "Stand-in %d", device);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
+    switch (which) {
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = devices[device].major; break;
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = devices[device].minor; break;
+        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = devices[device].multiprocessors; break;
+        default: return CUDA_ERROR_NOT_SUPPORTED;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+    *context = &devices[device];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+    *context = current;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+    current = context;
+    return CUDA_SUCCESS;
+}
+
+// Streams and memory
+
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+    IN_CONTEXT(cuStreamCreate);
+    REQUIRE(flags == CU_STREAM_NON_BLOCKING, NOT_SUPPORTED);
+    current->streams.push_back(*stream = new CUstream_st{current});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+    IN_CONTEXT(cuStreamSynchronize);
+    OWNED(stream);
+    return drain(stream);
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
+    IN_CONTEXT(cuMemAlloc);
+    REQUIRE(size > 0, INVALID_VALUE);
+    if (size > DEVICE_BYTES) return CUDA_ERROR_OUT_OF_MEMORY;
+    *address = reinterpret_cast<long long>(map_block(size)) | DEVICE_BIT;
+    blocks[*address] = {size, current};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostAlloc(void** address, size_t size, unsigned flags) {
+    IN_CONTEXT(cuMemHostAlloc);
+    REQUIRE(size > 0 && flags == (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP), NOT_SUPPORTED);
+    *address = map_block(size);
+    blocks[reinterpret_cast<long long>(*address)] = {size, nullptr};
+    return CUDA_SUCCESS;
+}
+
+// Neither waits for queued work, which then finds no memory.
+CUresult cuMemFree(CUdeviceptr address) {
+    IN_CONTEXT(cuMemFree);
+    return unmap_block(address);
+}
+
+CUresult cuMemFreeHost(void* address) {
+    IN_CONTEXT(cuMemFreeHost);
+    return unmap_block(reinterpret_cast<long long>(address));
+}
+
+// Both touch the host's memory only when the stream gets there, as they do if it is pinned.
+CUresult cuMemcpyHtoDAsync(CUdeviceptr destination, const void* source, size_t size, CUstream stream) {
+    IN_CONTEXT(cuMemcpyHtoDAsync);
+    OWNED(stream);
+    void* target = locate(destination, size, current);
+    REQUIRE(target, INVALID_VALUE);
+    stream->queue.push_back([=] { return std::memcpy(target, source, size), 0; });
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyDtoHAsync(void* destination, CUdeviceptr source, size_t size, CUstream stream) {
+    IN_CONTEXT(cuMemcpyDtoHAsync);
+    OWNED(stream);
+    const void* origin = locate(source, size, current);
+    REQUIRE(origin, INVALID_VALUE);
+    stream->queue.push_back([=] { return std::memcpy(destination, origin, size), 0; });
+    return CUDA_SUCCESS;
+}
+
+// Code
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+    char path[PATH_MAX] = "";
+    resolve(image, path);  // takes the GIL, so it comes before the lock
+    IN_CONTEXT(cuModuleLoadData);
+    void* library = path[0] ? dlopen(path, RTLD_NOW) : nullptr;
+    REQUIRE(library, INVALID_IMAGE);
+    *module = new CUmod_st{current, library};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+    IN_CONTEXT(cuModuleGetFunction);
+    OWNED(module);
+    const void* entry = dlsym(module->library, (std::string("entry_") + name).c_str());
+    REQUIRE(entry, NOT_FOUND);
+    module->functions.push_back(*function = new CUfunc_st{current, static_cast<const Entry*>(entry)});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+    IN_CONTEXT(cuModuleUnload);
+    OWNED(module);
+    drain_all(current);
+    for (CUfunction function : module->functions) function->entry = nullptr;
+    dlclose(module->library);
+    delete module;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(
+    CUfunction function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z, unsigned threads_x,
+    unsigned threads_y, unsigned threads_z, unsigned shared, CUstream stream, void** arguments,
+    void** extra
+) {
+    IN_CONTEXT(cuLaunchKernel);
+    const CUDA_KERNEL_NODE_PARAMS given = {
+        function, blocks_x, blocks_y, blocks_z, threads_x, threads_y, threads_z, shared, arguments, extra,
+    };
+    CUgraphNode_st node;
+    if (const CUresult error = describe(&given, node)) return error;
+    return enqueue(stream, node);
+}
+
+// Graphs, which must be chains of kernels
+
+CUresult cuGraphCreate(CUgraph* graph, unsigned) {
+    IN_CONTEXT(cuGraphCreate);
+    *graph = new CUgraph_st;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+    IN_CONTEXT(cuGraphDestroy);
+    delete graph;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphAddKernelNode(
+    CUgraphNode* handle, CUgraph graph, const CUgraphNode*, size_t dependency_count,
+    const CUDA_KERNEL_NODE_PARAMS* given
+) {
+    IN_CONTEXT(cuGraphAddKernelNode);
+    REQUIRE(dependency_count == 0, NOT_SUPPORTED);
+    CUgraphNode_st node = {graph, graph->nodes.size()};
+    if (const CUresult error = describe(given, node)) return error;
+    *handle = &graph->nodes.emplace_back(node);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphAddDependencies(
+    CUgraph graph, const CUgraphNode* from, const CUgraphNode* to, const CUgraphEdgeData* edge,
+    size_t count
+) {
+    IN_CONTEXT(cuGraphAddDependencies);
+    REQUIRE(count == 1 && (*from)->position + 1 == (*to)->position, NOT_SUPPORTED);
+    REQUIRE((*from)->graph == graph && (*to)->graph == graph, INVALID_VALUE);
+    const CUgraphEdgeData plain = {};
+    const CUgraphEdgeData programmatic = {
+        CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 0, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC,
+    };
+    if (std::memcmp(edge, &plain, sizeof plain)) {
+        REQUIRE(!std::memcmp(edge, &programmatic, sizeof plain) && current->major >= 9, INVALID_VALUE);
+        calls["programmatic edge"]++;
+    }
+    (*to)->follows_previous = true;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
+    IN_CONTEXT(cuGraphInstantiateWithFlags);
+    for (const auto& node : graph->nodes) {
+        REQUIRE(node.position == 0 || node.follows_previous, NOT_SUPPORTED);
+    }
+    *executable = new CUgraphExec_st{graph, graph->nodes};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+    IN_CONTEXT(cuGraphExecDestroy);
+    delete executable;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecKernelNodeSetParams(
+    CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* given
+) {
+    IN_CONTEXT(cuGraphExecKernelNodeSetParams);
+    REQUIRE(node->graph == executable->source, INVALID_VALUE);
+    return describe(given, executable->nodes[node->position]);
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    IN_CONTEXT(cuGraphLaunch);
+    for (const auto& node : executable->nodes) {
+        if (const CUresult error = enqueue(stream, node)) return error;
+    }
+    return CUDA_SUCCESS;
+}
+
+// The loader asks for each function by its base name and the version of its signature. It gets
+// null for any other version than the one that cuda.h gave the definition above.
+CUresult cuGetProcAddress(
+    const char* name, void** function, int version, cuuint64_t, CUdriverProcAddressQueryResult*
+) {
+#define AT(base, since) {#base "@" #since, reinterpret_cast<void*>(base)}
+    static const std::map<std::string, void*> known = {
+        AT(cuInit, 2000), AT(cuDriverGetVersion, 2020), AT(cuGetErrorName, 6000),
+        AT(cuGetErrorString, 6000), AT(cuDeviceGetCount, 2000), AT(cuDeviceGet, 2000),
+        AT(cuDeviceGetName, 2000), AT(cuDeviceGetAttribute, 2000),
+        AT(cuDevicePrimaryCtxRetain, 7000), AT(cuCtxGetCurrent, 4000), AT(cuCtxSetCurrent, 4000),
+        AT(cuStreamCreate, 2000), AT(cuStreamSynchronize, 2000), AT(cuMemAlloc, 3020),
+        AT(cuMemHostAlloc, 2020), AT(cuMemFree, 3020), AT(cuMemFreeHost, 2000),
+        AT(cuMemcpyHtoDAsync, 3020), AT(cuMemcpyDtoHAsync, 3020), AT(cuModuleLoadData, 2000),
+        AT(cuModuleGetFunction, 2000), AT(cuModuleUnload, 2000), AT(cuLaunchKernel, 4000),
+        AT(cuGraphCreate, 10000), AT(cuGraphDestroy, 10000), AT(cuGraphAddKernelNode, 12000),
+        AT(cuGraphAddDependencies, 12030), AT(cuGraphInstantiateWithFlags, 11040),
+        AT(cuGraphExecDestroy, 10000), AT(cuGraphExecKernelNodeSetParams, 12000),
+        AT(cuGraphLaunch, 10000),
+    };
+    const auto found = known.find(name + ("@" + std::to_string(version)));
+    *function = found == known.end() ? nullptr : found->second;
+    return CUDA_SUCCESS;
+}
