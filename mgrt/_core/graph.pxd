@@ -1,4 +1,9 @@
 # The graph proper: immutable values in single-assignment form. Users hold `var.Var` handles.
+#
+# An operator and its outputs refer to each other, so only the cycle collector frees them, one at
+# a time. That is why freeing a long chain does not recurse.
+
+from mgrt._core.guards cimport SizeContext
 
 cdef class Graph
 cdef class Operator
@@ -10,6 +15,7 @@ cdef class Value:
     cdef readonly object dtype
     cdef readonly Operator op
     cdef readonly int index           # its position in `op.outputs`
+    cdef object given_name
 
 
 cdef class Block:
@@ -17,6 +23,10 @@ cdef class Block:
     # include every outer value that the block reads or returns, other than constants.
     cdef readonly Block parent        # None when directly in the graph
     cdef readonly tuple results       # of Value; set when the block is closed
+    cdef readonly list operators      # in insertion order
+    cdef readonly dict overwritten    # id -> (Var, earlier Value), for outer Vars written in it
+    cdef dict inserted                # its operators, by what makes two of them equal
+    cdef bint entered
 
 
 cdef class Operator:
@@ -26,13 +36,37 @@ cdef class Operator:
     cdef readonly tuple attributes    # hashable; a size among them is an int or an Expr
     cdef readonly tuple outputs       # of Value
     cdef readonly Graph graph
-    cdef readonly Block block         # None at the top level, and for every constant
+    cdef readonly Block block         # None at the top level, and for every input and constant
+    cdef readonly tuple assumptions   # Dims taken to be at least 0 for want of hints
+    cdef object code                  # the user's code that inserted it, or None
+    cdef int instruction              # a byte offset in `code`
 
 
 cdef class Graph:
     cdef readonly long id
-    cdef readonly object sizes        # its `guards.SizeContext`
+    cdef readonly SizeContext sizes
     cdef readonly Block block         # where operators are being inserted
+    cdef readonly list operators      # those of the top level, in insertion order
+    cdef public object device         # the node that it will run on, if that is known
+    cdef public Operator replaying    # the operator whose source line new ones take, or None
+    cdef public bint finished         # its trace is over, so its Vars are of no more use
+    cdef dict inserted
+    cdef dict literals                # (number, dtype) -> Value
+    cdef long next_id
+    cdef long epoch                   # changes whenever a view may need to be derived again
+    cdef object __weakref__
 
     # Returns the outputs of an equal operator if there is one; a bad shape raises GraphError.
     cpdef tuple insert(self, object primitive, tuple inputs, tuple attributes)
+
+    # The parts of `insert`, for callers that know the result's type: a list of (dims, dtype).
+    cdef Operator find(self, tuple key)
+    cdef Operator append(
+        self, tuple key, object primitive, tuple inputs, tuple attributes, list types, Block block
+    )
+    cpdef int check_visible(self, Value value) except -1
+    cpdef Value add_constant(self, object constant)
+    cdef Value literal(self, object number, object dtype)
+
+
+cpdef object typed_key(object item)

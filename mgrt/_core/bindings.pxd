@@ -1,0 +1,13 @@
+cimport cython
+
+
+@cython.final
+cdef class Binding:
+    # One place from which a trace may have read a Python object, and the object that was there.
+    cdef readonly object holder
+    cdef readonly object key      # None for a cell, or for a container's whole contents
+    cdef readonly object value    # for contents, a tuple of the items (a dict's keys and values)
+    cdef int kind
+    cdef Py_ssize_t position      # where a dict's entry was last seen
+
+    cpdef bint holds(self) except -1

@@ -1,0 +1,30 @@
+cimport cython
+
+
+@cython.final
+cdef class SizeContext:
+    cdef readonly list symbols
+    cdef readonly dict hints      # each symbol's value in the call being traced
+    cdef readonly list guards     # Dims that are at least 0 in every call that the trace serves
+    cdef set guarded
+    cdef list assumptions         # required without a hint, and not yet claimed by an operator
+    cdef readonly object graph    # the graph that it belongs to, once there is one
+
+    cdef object hint(self, object dim)
+    cdef int guard(self, object dim) except -1
+    cpdef bint holds(self, object dim) except -1
+    cpdef bint equal(self, object left, object right) except -1
+    cpdef bint require(self, object dim) except -1
+    cpdef bint require_equal(self, object left, object right) except -1
+    cpdef object specialize(self, object dim)
+    cpdef object wrap(self, object dim)
+    cdef tuple settle(self, tuple dims)
+
+
+@cython.final
+cdef class Size:
+    cdef readonly object dim      # a `sizes.Expr`
+    cdef readonly SizeContext context
+
+
+cpdef object as_dim(object size)

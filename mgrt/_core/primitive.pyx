@@ -1,0 +1,326 @@
+"""The operator record, and the choice between running a primitive and inserting it in a graph."""
+
+cimport cython
+from cpython.object cimport PyObject, PyTypeObject
+
+import enum
+import operator
+
+import numpy as np
+
+from mgrt._core.array cimport current_graph
+from mgrt._core.container cimport run_elementwise, run_operator
+from mgrt._core.graph cimport Block, Graph, Operator, Value, typed_key
+from mgrt._core.guards cimport Size, SizeContext, as_dim
+from mgrt._core.tensor cimport Tensor, as_tensor
+from mgrt._core.var cimport Var, as_var, converted, graph_of, new_var, new_view
+from mgrt._core.vectorcall cimport enable_vectorcall, positional_count
+
+from mgrt._core.errors import GraphError
+from mgrt._core.graph import blame, primitives
+
+
+class Kind(enum.Enum):
+    """The families of primitives, which is all that most passes need to know of one."""
+
+    LEAF = enum.auto()
+    ELEMENTWISE = enum.auto()
+    VIEW = enum.auto()
+    MOVEMENT = enum.auto()
+    REDUCTION = enum.auto()
+    CONTRACTION = enum.auto()
+    COMPOSITE = enum.auto()
+    CONTROL = enum.auto()
+
+
+# Shape rules run eagerly too, where every size is an int and nothing is ever guarded.
+cdef SizeContext EXACT_SIZES = SizeContext()
+# What Python's int arithmetic does, so that an int argument can still be used as a size after it.
+cdef dict SIZE_ARITHMETIC = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "negative": operator.neg,
+}
+
+
+cdef class Primitive:
+    """Everything that is known about one operator.
+
+    `infer(sizes, *inputs, *attributes)` gives the result's dims and dtype, and `body` one element.
+    A view has `on_tensor`, the Tensor method that makes it, and `write_back(parent, new,
+    *attributes)`, which gives the parent after a write to the view.
+    """
+
+    cdef readonly str name
+    cdef readonly object kind
+    cdef readonly object infer
+    cdef readonly object body
+    cdef readonly object on_tensor
+    cdef readonly object write_back
+    cdef readonly bint keeps_elements
+    cdef readonly object inner_axis
+
+    def __init__(
+        self,
+        str name not None,
+        kind: Kind,
+        infer,
+        body=None,
+        *,
+        on_tensor=None,
+        write_back=None,
+        bint keeps_elements=False,
+        inner_axis: int | None = None,
+    ):
+        if name in primitives:
+            raise ValueError(f"there is already a primitive named {name!r}")
+        self.name, self.kind, self.infer, self.body = name, kind, infer, body
+        self.on_tensor, self.write_back = on_tensor, write_back
+        self.keeps_elements, self.inner_axis = keeps_elements, inner_axis
+        primitives[name] = self
+
+    def __repr__(self):
+        return f"<primitive {self.name}>"
+
+    def apply(self, tuple operands not None, tuple attributes=()):
+        """Inserts it into the operands' graph, or runs it at once if they have none."""
+        cdef list sizes = []
+        attributes = _with_dims(attributes, sizes)
+        cdef Graph graph = graph_of((*operands, *sizes) if sizes else operands)
+        if graph is None:
+            return self.run(operands, attributes)
+        for size in sizes:
+            if (<Size>size).context is not graph.sizes:
+                raise blame(self, GraphError(f"the size {size} belongs to another graph"))
+        return self.trace(graph, operands, attributes)
+
+    cdef object run(self, tuple operands, tuple attributes):
+        if self.on_tensor is None:
+            return run_operator(self, operands, attributes)
+        (operand,) = operands
+        cdef Tensor tensor = as_tensor(
+            np.asarray(operand) if isinstance(operand, (int, float, np.generic)) else operand
+        )
+        try:
+            self.infer(EXACT_SIZES, tensor, *attributes)
+        except GraphError as error:
+            raise blame(self, error) from None
+        return self.on_tensor(tensor, *attributes)
+
+    cdef object trace(self, Graph graph, tuple operands, tuple attributes):
+        cdef list vars = [as_var(operand, graph) for operand in operands]
+        if self.on_tensor is not None:
+            graph.check_visible((<Var>vars[0]).read())
+            return new_view(vars[0], self, attributes)
+        cdef tuple outputs = graph.insert(self, _values(vars), attributes)
+        if self.kind is Kind.CONTROL:
+            return tuple([new_var(value) for value in outputs])
+        return new_var(outputs[0])
+
+
+cdef tuple _values(list vars):
+    return tuple([(<Var>var).read() for var in vars])
+
+
+cdef object _with_dims(object item, list sizes):
+    """An attribute with Dims for its sizes, which are added to `sizes`."""
+    if type(item) is Var and (<Var>item)._size is not None:
+        item = (<Var>item)._size
+    if type(item) is Size:
+        sizes.append(item)
+        return as_dim(item)
+    if isinstance(item, tuple):
+        parts = [_with_dims(part, sizes) for part in item]
+        return tuple(parts) if type(item) is tuple else type(item)(*parts)
+    return int(item) if isinstance(item, np.integer) else item
+
+
+@cython.final
+cdef class Elementwise(Primitive):
+    """A primitive that works element by element, and is also its own public function.
+
+    `promote(*operand_types)` gives the dtypes to cast the operands to, and the result's. The type
+    of a weak operand is the class bool, int or float.
+    """
+
+    cdef void* vectorcall
+    cdef readonly int arity
+    cdef readonly object promote
+    cdef dict promotions
+    cdef dict __dict__
+
+    def __init__(self, str name not None, int arity, promote, body):
+        Primitive.__init__(self, name, Kind.ELEMENTWISE, self._infer, body)
+        self.arity, self.promote, self.promotions = arity, promote, {}
+        self.__name__ = self.__qualname__ = name
+        enable_vectorcall(self, &self.vectorcall, _call_elementwise)
+
+    def __reduce__(self):
+        return _named, (self.name,)
+
+    def _infer(self, sizes, *inputs):
+        dtype = self.promoted(tuple([value.dtype for value in inputs]))[1]
+        return sizes.broadcast(*[value.dims for value in inputs]), dtype
+
+    cdef tuple promoted(self, tuple types):
+        # A dtype is equal to the Python class that it is the default for, so the key holds ids.
+        key = tuple([id(kind) if type(kind) is type else kind for kind in types])
+        found = self.promotions.get(key)
+        if found is None:
+            found = self.promotions[key] = tuple(self.promote(*types))
+        return found
+
+    cdef object run(self, tuple operands, tuple attributes):
+        return self(*operands)
+
+    cdef object trace(self, Graph graph, tuple operands, tuple attributes):
+        cdef list types = [], given = [], inputs = []
+        cdef bint weak = True
+        cdef Var var
+        for operand in operands:
+            if type(operand) is float or type(operand) is int or type(operand) is bool:
+                types.append(type(operand))
+            else:
+                operand = var = as_var(operand, graph)
+                types.append(_weak_type(var.held.dtype) if var.is_weak else var.held.dtype)
+                weak &= var.is_weak
+            given.append(operand)
+        dtypes, dtype = self.promoted(tuple(types))
+        for operand, wanted in zip(given, dtypes):
+            if type(operand) is Var:
+                graph.check_visible((<Var>operand).read())
+                inputs.append(converted(<Var>operand, wanted))
+            else:
+                inputs.append(graph.literal(operand, wanted))
+        var = new_var(self.insert(graph, tuple(inputs), dtype))
+        var.is_weak = weak
+        if weak and self.name in SIZE_ARITHMETIC:
+            var._size = _size_result(SIZE_ARITHMETIC[self.name], given)
+        return var
+
+    cdef Value insert(self, Graph graph, tuple inputs, object dtype):
+        """`graph.insert`, without the shape rule where no two shapes need to be compared."""
+        cdef tuple dims = (), other
+        for value in inputs:
+            other = (<Value>value).dims
+            if not dims:
+                dims = other
+            elif other and other is not dims and other != dims:
+                return graph.insert(self, inputs, ())[0]
+        cdef tuple key = (self, inputs, None)
+        cdef Operator op = graph.find(key)
+        if op is None:
+            op = graph.append(key, self, inputs, (), [(dims, dtype)], graph.block)
+        return op.outputs[0]
+
+
+def _named(name: str) -> Primitive:
+    return primitives[name]
+
+
+cdef object _weak_type(object dtype):
+    return bool if dtype.kind == "b" else int if dtype.kind in "iu" else float
+
+
+cdef object _size_result(object operation, list operands):
+    sizes = [(<Var>each)._size if type(each) is Var else each for each in operands]
+    if all([type(size) is int or type(size) is Size for size in sizes]):
+        try:
+            return operation(*sizes)
+        except ZeroDivisionError:
+            pass  # It has a value as an array, but none as a size.
+    return None
+
+
+cdef object _call_elementwise(
+    PyObject* callable, PyObject** arguments, size_t flags, PyObject* keywords
+):
+    cdef Elementwise primitive = <Elementwise>callable
+    cdef Py_ssize_t count = positional_count(flags), position
+    cdef PyTypeObject* kind
+    if count != primitive.arity or (keywords != NULL and <tuple>keywords):
+        raise TypeError(
+            f"{primitive.name}() takes {primitive.arity} positional arguments and no others"
+        )
+    cdef bint traced = current_graph() is not None
+    for position in range(count):
+        kind = arguments[position].ob_type
+        traced |= kind == <PyTypeObject*>Var or kind == <PyTypeObject*>Size
+    if not traced:
+        return run_elementwise(primitive, arguments, count)
+    cdef tuple operands = tuple([<object>arguments[position] for position in range(count)])
+    return primitive.trace(graph_of(operands), operands, ())
+
+
+@cython.final
+cdef class Composite(Primitive):
+    """One node that stands for `decompose(*vars, *attributes)`, until the compiler expands it.
+
+    The node's last attribute is the `Block` that holds the decomposition. Its inputs are the
+    operands, and then any other outer values that the block reads.
+    """
+
+    cdef readonly object decompose
+
+    def __init__(self, str name not None, decompose):
+        Primitive.__init__(self, name, Kind.COMPOSITE, _infer_composite)
+        self.decompose = decompose
+
+    cdef object trace(self, Graph graph, tuple operands, tuple attributes):
+        cdef list vars = [as_var(operand, graph) for operand in operands]
+        cdef tuple inputs = _values(vars)
+        for value in inputs:
+            graph.check_visible(value)
+        cdef tuple key = (self, inputs, typed_key(attributes), *[var.weak for var in vars])
+        cdef Operator op = graph.find(key)
+        cdef Block block
+        if op is None:
+            block = graph.new_block()
+            try:
+                with graph.tracing(block):
+                    # New handles, so that the decomposition cannot write to the caller's.
+                    vars = [var if var.weak else new_var(var.value) for var in vars]
+                    arguments = [_with_sizes(item, graph.sizes) for item in attributes]
+                    value = as_var(self.decompose(*vars, *arguments), graph).read()
+            except GraphError as error:
+                raise blame(self, error) from None
+            inputs += tuple([read for read in block.close([value]) if read not in inputs])
+            types = [(value.dims, value.dtype)]
+            op = graph.append(key, self, inputs, (*attributes, block), types, graph.block)
+        return new_var(op.outputs[0])
+
+
+cdef object _with_sizes(object item, SizeContext sizes):
+    """The reverse of `_with_dims`."""
+    if isinstance(item, tuple):
+        parts = [_with_sizes(part, sizes) for part in item]
+        return tuple(parts) if type(item) is tuple else type(item)(*parts)
+    return sizes.wrap(item)
+
+
+def _infer_composite(sizes, *arguments):
+    (result,) = arguments[-1].results
+    return result.dims, result.dtype
+
+
+@cython.final
+cdef class Cast(Primitive):
+    """cast(x; dtype). The result aliases nothing, and a cast that changes nothing is no node."""
+
+    cdef object trace(self, Graph graph, tuple operands, tuple attributes):
+        cdef Var var = as_var(operands[0], graph)
+        graph.check_visible(var.read())
+        return new_var(converted(var, attributes[0]))
+
+
+def _infer_cast(sizes, x, dtype):
+    return x.dims, dtype
+
+
+cast = Cast("cast", Kind.ELEMENTWISE, _infer_cast)
+# Leaves have no shape rule: `Graph.add_input` and `Graph.add_constant` make them.
+INPUT = Primitive("input", Kind.LEAF, None)
+CONSTANT = Primitive("constant", Kind.LEAF, None)

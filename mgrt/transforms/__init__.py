@@ -1,0 +1,7 @@
+"""From Python functions to graphs.
+
+`tracing` runs a function on Vars and hands the graph to the compiler; every Executable comes
+through it. `compiled` is `mgrt.compile`, which relies on `captures` for the arrays that a function
+uses and on `scanning` and `freezing` to keep a trace from going stale. `explicit` is `mgrt.Graph`,
+which is compiled by `replay`ing it, and `control` is `mgrt.cond`.
+"""

@@ -1,0 +1,171 @@
+"""Arrays that a graph uses without being given them: Tensors as state, NumPy's as constants."""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mgrt._core.aliasing import span
+from mgrt._core.array import swap_current_graph
+from mgrt._core.graph import Constant, Graph, Value, located
+from mgrt._core.guards import SizeContext, TraceError
+from mgrt._core.tensor import Tensor, as_tensor
+from mgrt._core.var import Var, current_graph
+from mgrt.ops.primitives.strided import strided_view
+
+# Keyed by content, so that variants share the packed weights even of a `w.T` or `w * 2` that each
+# trace computes anew.
+_constants: weakref.WeakValueDictionary[tuple[Any, ...], Constant] = weakref.WeakValueDictionary()
+# By the id of each Tensor that `constant` has returned and that is still alive.
+_snapshots: dict[int, Constant] = {}
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _constant_for(array: np.ndarray) -> Constant:
+    if array.dtype.hasobject:
+        raise TypeError("a NumPy array of objects cannot be used in a graph")
+    content = _bytes_of(array)
+    key = (array.dtype, array.shape, zlib.crc32(content.data))
+    known = _constants.get(key)
+    if known is None or not np.array_equal(_bytes_of(known.array), content):
+        known = _constants[key] = Constant(array)
+    return known
+
+
+def constant(x: Any) -> Tensor | Var:
+    """A read-only snapshot of `x`, which compiled functions may fold and pre-pack."""
+    if isinstance(x, Var):
+        if x.constant is None:
+            raise TraceError(located("a Var has no elements to take a snapshot of"))
+        return x
+    graph = swap_current_graph(None)
+    try:
+        source = as_tensor(x)
+        fixed = _constant_for(source.numpy())
+        snapshot = fixed.tensor.to_device(source.device)._broadcast(source.dims)
+    finally:
+        swap_current_graph(graph)
+    _snapshots[id(snapshot)] = fixed
+    weakref.finalize(snapshot, _snapshots.pop, id(snapshot))
+    return snapshot if current_graph() is None else graph.capture(snapshot)
+
+
+def owner_of(array: np.ndarray) -> np.ndarray:
+    """The NumPy array that `array` is a view of, or itself."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+class State(NamedTuple):
+    """A captured Tensor, the input that stands for it, and the Var that follows its writes."""
+
+    tensor: Tensor
+    initial: Value
+    var: Var
+
+    @property
+    def written(self) -> bool:
+        return self.var.value is not self.initial
+
+
+def _extent(tensor: Tensor) -> range:
+    """The elements of its storage among which a tensor lies."""
+    reaches = [step * (dim - 1) for step, dim in zip(tensor.strides, tensor.dims, strict=True)]
+    first = tensor._offset + sum(min(reach, 0) for reach in reaches)
+    return range(first, first + sum(map(abs, reaches)) + 1 if tensor.size else first)
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    if a._storage is not b._storage:
+        return False
+    one, other = _extent(a), _extent(b)
+    return max(one.start, other.start) < min(one.stop, other.stop)
+
+
+class CapturingGraph(Graph):
+    """A graph in which Tensors and NumPy arrays can be operands.
+
+    A Tensor that lies in one of the flat `spans` becomes a view of that span, so that it sees the
+    writes to the others that do.
+    """
+
+    def __init__(self, sizes: SizeContext, spans: Iterable[Tensor] = ()) -> None:
+        super().__init__(sizes)
+        self.state: list[State] = []
+        self._spans = list(spans)
+        self._tensors: dict[tuple[Any, ...], Var] = {}
+        self._fixed_arrays: dict[int, tuple[weakref.ref[np.ndarray], Constant]] = {}
+        self._arrays: list[weakref.ref[np.ndarray]] = []
+
+    def capture(self, array: Any) -> Var:
+        """The Var for a Tensor, which is read at each run, or a NumPy array, which is copied."""
+        if isinstance(array, np.ndarray):
+            return self._capture_numpy(array)
+        if not hasattr(array, "__dlpack__"):
+            raise TypeError(located(f"expected an array or a number, got {type(array).__name__}"))
+        tensor = as_tensor(array)
+        if self.device is None:
+            self.device = tensor.device
+        if id(tensor) in _snapshots:
+            var = self.constant(_snapshots[id(tensor)])
+            var._read_only = "a constant"
+            return var
+        key = (tensor._storage, tensor._offset, tensor.dims, tensor.strides, tensor.writable)
+        if key not in self._tensors:
+            self._tensors[key] = self._capture_tensor(tensor)
+        return self._tensors[key]
+
+    def _capture_tensor(self, tensor: Tensor) -> Var:
+        whole = next((each for each in self._spans if _overlap(each, tensor)), None)
+        if whole is None:
+            var = self._add_state(tensor)
+        else:
+            root = next((each.var for each in self.state if each.tensor is whole), None)
+            place = (tensor._offset - whole._offset, tensor.strides, tensor.dims)
+            var = (self._add_state(whole) if root is None else root)._view(strided_view, place)
+        var._strides = tensor.strides
+        var._read_only = None if tensor.writable else "a read-only Tensor"
+        return var
+
+    def _add_state(self, tensor: Tensor) -> Var:
+        value = self.add_input(tensor.dims, tensor.dtype)
+        self.state.append(State(tensor, value, Var(value)))
+        return self.state[-1].var
+
+    def _capture_numpy(self, array: np.ndarray) -> Var:
+        owner = owner_of(array)
+        seen, fixed = self._fixed_arrays.get(id(array), (None, None))
+        if seen is None or fixed is None or seen() is not array:
+            fixed = _constant_for(array)
+            if not owner.flags.writeable:
+                self._fixed_arrays[id(array)] = weakref.ref(array), fixed
+        var = self.constant(fixed)
+        var._read_only = "a captured NumPy array, which is a constant; make it a Tensor, or copy it"
+        # Once the array is gone, nobody can miss a write, as in `asarray(np.zeros(3))`.
+        released = weakref.ref(owner, lambda _: setattr(var, "_read_only", None))
+        self._arrays += [released, weakref.ref(array)]
+        return var
+
+    def surviving_arrays(self) -> list[np.ndarray]:
+        """The captured NumPy arrays that were not temporaries."""
+        return [array for alive in self._arrays if (array := alive()) is not None]
+
+    def entangled_spans(self) -> list[Tensor]:
+        """A span over each storage in which a written Tensor overlaps another captured one."""
+        spans = {}
+        for written in (each for each in self.state if each.written):
+            storage = written.tensor._storage
+            sharers = [each.tensor for each in self.state if each.tensor._storage is storage]
+            if sum(_overlap(written.tensor, other) for other in sharers) > 1:
+                extents = [_extent(other) for other in sharers if other.size]
+                first, end = min(e.start for e in extents), max(e.stop for e in extents)
+                spans[storage] = span(written.tensor, first, end - first)
+        return list(spans.values())

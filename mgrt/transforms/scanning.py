@@ -1,0 +1,177 @@
+"""Finds what a function can read without being given it, by following the names in its code.
+
+The scan starts at the function, and goes through globals, closures, defaults, containers and
+attributes, into the helpers that it finds on the way. It errs towards finding too much: an
+attribute counts on any object, if any of the code mentions its name.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import functools
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterable
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+import numpy as np
+
+from mgrt._core import bindings
+from mgrt._core.array import Array
+from mgrt._core.bindings import Binding
+from mgrt._core.dispatch import CompiledFunction
+
+PLAIN_TYPES = (bool, int, float, str, bytes, type(None))
+
+_ATTRIBUTE_READS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
+_GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME"}
+# Special methods run without being named. These few mention every attribute and compute nothing.
+_BOOKKEEPING = {
+    f"__{name}__"
+    for name in "init new post_init del repr str eq hash getstate setstate reduce replace".split()
+}
+_WRAPPER_FIELDS: dict[Any, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    BuiltinMethodType: ("__self__",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+    functools.cached_property: ("func",),
+    functools.partial: ("func", "args", "keywords"),
+}
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    return tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def _package_of(module_name: str | None) -> str:
+    return (module_name or "").partition(".")[0]
+
+
+class Scan:
+    """Everything that can be reached from `function` and from the `values` that it is given."""
+
+    def __init__(self, function: Any, values: Iterable[Any]) -> None:
+        self.bindings: list[Binding] = []
+        self.arrays: list[np.ndarray] = []
+        self.objects: list[Any] = []  # all else that may have state of its own
+        self.attributes: set[str] = set()
+        self._own_package = _package_of(getattr(function, "__module__", None))
+        self._pending = [function, *values]
+        self._visited: dict[int, Any] = {}
+        self._watched: set[tuple[int, str]] = set()
+        followed: dict[int, frozenset[str]] = {}
+        while self._pending:
+            while self._pending:
+                self._visit(self._pending.pop())
+            names = frozenset(self.attributes)
+            for holder in self.objects:
+                self._follow(holder, names - followed.get(id(holder), frozenset()))
+                followed[id(holder)] = names
+
+    def _is_users(self, module_name: str | None) -> bool:
+        """Whether a module is the user's. Installed libraries are taken not to change."""
+        package = _package_of(module_name)
+        if package in ("mgrt", "numpy") or package in sys.builtin_module_names:
+            return False
+        path = getattr(sys.modules.get(package), "__file__", None) or ""
+        return package == self._own_package or not path.startswith(_library_folders())
+
+    def _watch(self, binding: Binding) -> None:
+        self.bindings.append(binding)
+        self._pending.append(binding.value)
+
+    def _watch_entry(self, holder: dict[str, Any] | type, name: str) -> None:
+        if (id(holder), name) not in self._watched:
+            self._watched.add((id(holder), name))
+            self._watch(bindings.entry(holder, name))
+
+    def _visit(self, item: Any) -> None:
+        if isinstance(item, (*PLAIN_TYPES, np.generic, Array)) or id(item) in self._visited:
+            return
+        self._visited[id(item)] = item
+        if isinstance(item, np.ndarray):
+            self.arrays.append(item)
+        elif isinstance(item, CompiledFunction):
+            self._pending.append(item._source.function)
+        elif type(item) in _WRAPPER_FIELDS:
+            self._pending += [getattr(item, field) for field in _WRAPPER_FIELDS[type(item)]]
+        else:
+            self._visit_object(item)
+
+    def _visit_object(self, item: Any) -> None:
+        self.objects.append(item)
+        if isinstance(item, FunctionType):
+            self._visit_function(item)
+        elif isinstance(item, tuple | frozenset):
+            self._pending += item
+        elif isinstance(item, list | dict | set | deque):
+            self._watch(bindings.contents(item))
+        for kind in self._classes(item):
+            for name, member in list(vars(kind).items()):
+                special = name.startswith("__") and isinstance(member, FunctionType)
+                if special and (kind is item or name not in _BOOKKEEPING):
+                    self._watch_entry(kind, name)
+        if callable(item) and "__wrapped__" in getattr(item, "__dict__", ()):
+            self._pending.append(item.__wrapped__)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        if not self._is_users(function.__globals__.get("__name__")):
+            return
+        self._visit_code(function.__code__, function.__globals__)
+        for cell in function.__closure__ or ():
+            self._watch(bindings.cell(cell))
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                self._watch(bindings.attribute(function, name))
+
+    def _visit_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        for instruction in dis.get_instructions(code):
+            operand = instruction.argval
+            if instruction.opname in _ATTRIBUTE_READS:
+                self.attributes.add(operand)
+            elif instruction.opname in _GLOBAL_READS:
+                if operand in namespace or not hasattr(builtins, operand):
+                    self._watch_entry(namespace, operand)
+            elif instruction.opname == "IMPORT_NAME":
+                self._pending.append(sys.modules.get(operand))
+        for known in code.co_consts:
+            if isinstance(known, CodeType):
+                self._visit_code(known, namespace)
+        if {"getattr", "vars", "__dict__"} & set(code.co_names):
+            self.attributes.add("*")
+
+    def _classes(self, item: Any) -> list[type]:
+        """The user's own classes in which an attribute of `item` is looked up."""
+        order = (item if isinstance(item, type) else type(item)).__mro__
+        return [kind for kind in order if self._is_users(kind.__module__)]
+
+    def _follow(self, holder: Any, names: frozenset[str]) -> None:
+        if not names or (isinstance(holder, ModuleType) and not self._is_users(holder.__name__)):
+            return
+        own = None if isinstance(holder, type) else getattr(holder, "__dict__", None)
+        classes = self._classes(holder)
+        if "*" in names and classes:  # the code computes names, so it may read any attribute
+            names = names.union(own or (), getattr(holder, "__slots__", ()))
+        for name in names:
+            definers = [kind for kind in classes if name in vars(kind)]
+            for kind in definers:
+                if isinstance(vars(kind)[name], MemberDescriptorType) and kind is not holder:
+                    self._watch(bindings.attribute(holder, name))
+                else:
+                    self._watch_entry(kind, name)
+            # A name that only the class has may yet be set on the instance.
+            if isinstance(own, dict) and (definers or name in own):
+                self._watch_entry(own, name)
