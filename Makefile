@@ -1,7 +1,55 @@
 # Settings of your own, such as `export MGRT_BUILD_MODE = quick`, go in local.mk.
 -include local.mk
 
-.PHONY: build
-build:
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+LOCK := $(if $(shell command -v flock),flock build/lock)
+CYTHON_SOURCES := $(shell find mgrt -name '*.pyx' -o -name '*.pxd')
+
+.PHONY: run test test-full lint stubs build clean
+
+run: .venv/runtime build
+	$(BIN)/mgrt bench
+
+test: .venv/dev build
+	$(PYTEST)
+
+test-full: .venv/dev build
+	$(PYTEST) --full
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint $(CYTHON_SOURCES)
+	$(BIN)/python tools/stubs.py --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python tools/check_cimports.py
+
+stubs: .venv/dev
+	$(BIN)/python tools/stubs.py
+
+# Compiles what has changed, in place.
+build: | .venv/runtime
 	@mkdir -p build
-	@flock build/lock .venv/bin/python setup.py --quiet build_ext --inplace
+	@$(LOCK) $(BIN)/python setup.py --quiet build_ext --inplace
+
+clean:
+	rm -rf build
+	find mgrt -name '*.so' -delete
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# The build's requirements go in the venv itself, so that `make build` can use them.
+.venv/runtime: pyproject.toml | $(BIN)/python
+	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb")); \
+		print(*project["build-system"]["requires"], sep="\n")' > .venv/build-requirements.txt
+	$(BIN)/python -m pip install --quiet --requirement .venv/build-requirements.txt
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable .
+	@touch $@
+
+.venv/dev: .venv/runtime
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[dev]'
+	@touch $@

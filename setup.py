@@ -67,6 +67,7 @@ def translate(source: str, dependencies: set[str]) -> str:
         target.parent.mkdir(parents=True, exist_ok=True)
         started = time.time()
         command = [sys.executable, "-m", "cython", "--cplus", "-X", DIRECTIVES, "-I", "."]
+        command += ["--module-name", ".".join(Path(source).with_suffix("").parts)]
         try:
             subprocess.run([*command, source, "-o", target], check=True)
         except BaseException:

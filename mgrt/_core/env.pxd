@@ -4,9 +4,9 @@ cimport cython
 @cython.final
 cdef class Environment:
     cdef dict settings
-    # Grows whenever a setting that affects compiled code changes, so that a trace can be redone.
-    cdef readonly long generation
+    # A small number that stands for the settings that shape compiled code; part of every key.
+    cdef readonly int fingerprint
 
     cdef object get(self, str name)
     cdef int set(self, str name, object value) except -1
-    cdef int apply(self, str name) except -1
+    cdef int apply(self) except -1

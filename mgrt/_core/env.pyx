@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mgrt._core.dtypes import as_dtype
+from mgrt._core.dtypes import DTYPES, as_dtype
 from mgrt._core.pool import set_thread_limit
 
 
@@ -85,6 +85,7 @@ cdef class Environment:
 
     def __cinit__(self):
         self.settings = {}
+        self.apply()
 
     cdef object get(self, str name):
         if name not in self.settings:
@@ -95,13 +96,11 @@ cdef class Environment:
 
     cdef int set(self, str name, object value) except -1:
         self.settings[name] = _parse(name, value, f"env.{name}")
-        self.apply(name)
+        self.apply()
 
-    cdef int apply(self, str name) except -1:
-        if name == "max_threads":
-            set_thread_limit(self.get(name))
-        elif name != "cache_dir":
-            self.generation += 1
+    cdef int apply(self) except -1:
+        set_thread_limit(self.max_threads)
+        self.fingerprint = 2 * DTYPES.index(self.default_float) + (self.cpu_features == "avx2")
 
     @property
     def max_threads(self) -> int:
@@ -155,11 +154,10 @@ cdef class Environment:
                     self.settings.pop(name, None)
                 else:
                     self.settings[name] = value
-                self.apply(name)
+            self.apply()
 
     def __repr__(self):
         return f"env({', '.join([f'{name}={self.get(name)}' for name in SETTINGS])})"
 
 
 env: Environment = Environment()
-set_thread_limit(env.max_threads)

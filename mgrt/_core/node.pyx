@@ -2,6 +2,8 @@
 
 from cpython.object cimport PyObject
 
+from mgrt._core.vectorcall cimport positional_count
+
 import re
 
 from mgrt._core.errors import DeviceError
@@ -12,7 +14,6 @@ cdef extern from *:
         (((PyTypeObject*)(type))->tp_vectorcall = (vectorcallfunc)(function))
     """
     void set_constructor "mgrt_set_constructor" (object cls, void* function)
-    Py_ssize_t PyVectorcall_NARGS(size_t flags)
 
 cdef dict by_name = {}
 cdef dict by_stream = {}
@@ -133,7 +134,7 @@ cdef CompNode _open_gpu(int device_index, int stream_index):
 
 
 cdef object _construct(object cls, PyObject** arguments, size_t flags, PyObject* keywords):
-    if PyVectorcall_NARGS(flags) != 1 or keywords != NULL:
+    if positional_count(flags) != 1 or keywords != NULL:
         raise TypeError("CompNode takes one positional argument, the name")
     return as_node(<object>arguments[0])
 

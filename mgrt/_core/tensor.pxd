@@ -2,12 +2,12 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from mgrt._core.array cimport Array
+from mgrt._core.layout cimport Span
 from mgrt._core.memory cimport Storage
 from mgrt._core.node cimport CompNode
 
 
 cdef enum:
-    MAX_RANK = 64    # NumPy's limit
     INLINE_RANK = 4
 
 
@@ -27,12 +27,21 @@ cdef class Tensor(Array):
     cdef int64_t inline_axes[2 * INLINE_RANK]
     cdef object __weakref__
 
+    cdef Span span(self) noexcept
+    # A NumPy array over the same addresses. Only on a host node may its elements be touched.
+    cdef object alias(self)
+
 
 # A contiguous tensor with undefined elements.
 cdef Tensor new_tensor(CompNode node, int code, int rank, const int64_t* extents)
 # Another view of `base`'s storage. NULL `steps` means contiguous. The caller keeps it in bounds.
 cdef Tensor new_view(
     Tensor base, char* data, int rank, const int64_t* extents, const int64_t* steps
+)
+# A tensor over memory that `owner` keeps alive.
+cdef Tensor wrap(
+    CompNode node, object owner, char* data, int code, int rank, const int64_t* extents,
+    const int64_t* steps, bint writable,
 )
 # A contiguous copy, on the same node.
 cdef Tensor copy_of(Tensor source)

@@ -1,0 +1,343 @@
+"""The outside of one run: its arguments, its results, and what they may share."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from libc.stdint cimport int64_t
+from libc.string cimport memcmp, memcpy
+
+from mgrt._core cimport ordering
+from mgrt._core.dtypes cimport BOOL, FLOAT64, INT64, dtype_code, item_size, numpy_dtype
+from mgrt._core.layout cimport Span, overlap, span_of
+from mgrt._core.memory cimport Storage, allocate
+from mgrt._core.ndarrays cimport ndarray_over
+from mgrt._core.node cimport READ, WRITE, CompNode, External, as_node
+from mgrt._core.program cimport Plan, Program, ResultForm
+from mgrt._core.tensor cimport Tensor, as_tensor, copy_of, new_tensor
+
+import numpy as np
+
+from mgrt._core.errors import DeviceError, GraphError
+
+cnp.import_array()
+
+cdef CompNode HOST = as_node("cpu")
+cdef PyObject* TO_BE_COPIED = <PyObject*>None  # in `Argument.copy`, between `read` and `run`
+cdef Call spare = None
+
+
+cdef Call begin_call():
+    global spare
+    cdef Call call = spare
+    spare = None
+    return Call.__new__(Call) if call is None else call
+
+
+cdef void end_call(Call call) noexcept:
+    global spare
+    call.held = call.ports = None
+    spare = call
+
+
+@cython.final
+cdef class Call:
+    cdef str label(self, Py_ssize_t index):
+        if index >= <Py_ssize_t>self.arguments.size():
+            return "a captured Tensor"
+        return f"argument {index}" if self.ports is None else f"input {self.ports[index].name!r}"
+
+    cdef int read(
+        self, PyObject** given, Py_ssize_t count, tuple ports, CompNode node, bint strided
+    ) except -1:
+        self.arguments.resize(count)
+        self.ports, self.node, self.has_tensors = ports, node, False
+        cdef Argument* argument
+        cdef Py_ssize_t index
+        for index in range(count):
+            argument = &self.arguments[index]
+            _read(self, argument, <object>given[index], index)
+            if type(<object>argument.source) is Tensor:
+                _meet(self, (<Tensor>argument.source).device, node is not None, index)
+        cdef bint staged = self.node is not None and not self.node.host_memory
+        for index in range(count):
+            argument = &self.arguments[index]
+            if argument.steps != NULL and (not strided or (staged and argument.on_host)):
+                argument.steps = NULL
+                argument.copy = TO_BE_COPIED
+
+    cdef tuple run(self, Plan plan, object out):
+        cdef Program program = plan.program
+        self.externals.clear()
+        self.spans.clear()
+        _add_inputs(self, program)
+        cdef tuple targets = None if out is None else _targets(out, program)
+        cdef tuple results = PyTuple_New(program.result_forms.size())
+        cdef size_t index
+        for index in range(program.result_forms.size()):
+            if targets is not None and _add_target(self, plan, index, targets[index]):
+                result = targets[index]
+            else:
+                result = _add_result(self, plan, &program.result_forms[index])
+            Py_INCREF(result)
+            PyTuple_SET_ITEM(results, index, result)
+
+        cdef bint writes = targets is not None or len(program.written) > 0
+        cdef ordering.Claim claim = ordering.Claim(
+            self.spans.data(), self.spans.size(), writes, NULL, NULL
+        )
+        ordering.enter(&claim)
+        try:
+            program.run(plan, self.externals.data())
+        finally:
+            ordering.leave(&claim)
+        if not writes:
+            return results
+
+        for index in range(self.arguments.size()):
+            if program.writes[index] and self.arguments[index].copy != NULL:
+                _overwrite(<object>self.arguments[index].source, <object>self.arguments[index].copy)
+        if targets is None:
+            return results
+        for target, result in zip(targets, results):
+            if result is not target:
+                _overwrite(target, result)
+        return targets
+
+
+cdef object _hold(Call call, object temporary):
+    if call.held is None:
+        call.held = []
+    call.held.append(temporary)
+    return temporary
+
+
+# Arguments
+
+
+cdef int _read(Call call, Argument* argument, object given, Py_ssize_t index) except -1:
+    argument.source, argument.number = <PyObject*>given, False
+    argument.copy = NULL
+    argument.steps = NULL
+    if type(given) is Tensor:
+        return _read_tensor(argument, <Tensor>given)
+    if cnp.PyArray_Check(given):
+        try:
+            return _read_ndarray(call, argument, <cnp.ndarray>given)
+        except TypeError as error:
+            raise TypeError(f"{call.label(index)}: {error}") from None
+    if isinstance(given, cnp.generic):  # before the numbers, as a float64 is also a float
+        array = np.asarray(given)
+    elif call.ports is not None and isinstance(given, (int, float, list, tuple)):
+        array = convert(given, call.ports[index])
+    elif isinstance(given, (int, float)):
+        return _read_number(call, argument, given, index)
+    elif hasattr(given, "__dlpack__"):
+        array = as_tensor(given)
+    else:
+        raise TypeError(f"{call.label(index)} must be an array, not {type(given).__name__}")
+    return _read(call, argument, _hold(call, array), index)
+
+
+def convert(given: object, port: object) -> np.ndarray:
+    """A Python number or list as an array for a declared input, unless that would lose values."""
+    dtype = np.dtype(port.dtype)
+    plain = np.asarray(given)
+    if plain.dtype.kind in "biufO":
+        array = np.asarray(given, dtype)
+        if dtype.kind not in "biu" or np.array_equal(array, plain):
+            return array
+    raise GraphError(f"input {port.name!r} has dtype {dtype}, which cannot hold {given!r:.60}")
+
+
+cdef inline int _read_tensor(Argument* argument, Tensor tensor) except -1:
+    argument.value = <int64_t>tensor.data
+    argument.nbytes = tensor.count * item_size(tensor.code)
+    argument.code, argument.rank, argument.extents = tensor.code, tensor.rank, tensor.extents
+    argument.on_host, argument.writable = tensor.device.host_memory, tensor.writable
+    if tensor.contiguous:
+        argument.span = _dense_span(argument.value, argument.nbytes)
+    else:
+        argument.steps, argument.span = tensor.steps, tensor.span()
+
+
+cdef inline int _read_ndarray(Call call, Argument* argument, cnp.ndarray array) except -1:
+    argument.code = dtype_code(array.descr)
+    argument.rank, argument.extents = array.ndim, <int64_t*>array.shape
+    argument.value, argument.nbytes = <int64_t>array.data, item_size(argument.code)
+    argument.on_host, argument.writable = True, cnp.PyArray_ISWRITEABLE(array)
+    cdef int axis
+    for axis in range(argument.rank):
+        argument.nbytes *= argument.extents[axis]
+    if cnp.PyArray_ISCARRAY_RO(array):
+        argument.span = _dense_span(argument.value, argument.nbytes)
+        return 0
+    argument.span = span_of(
+        array.data, array.ndim, argument.extents, <int64_t*>array.strides, 1,
+        item_size(argument.code),
+    )
+    if cnp.PyArray_ISBEHAVED_RO(array):
+        argument.steps = (<Tensor>_hold(call, as_tensor(array))).steps
+    else:
+        argument.copy = TO_BE_COPIED
+
+
+cdef int _read_number(Call call, Argument* argument, object number, Py_ssize_t index) except -1:
+    cdef double real
+    cdef int overflow = 0
+    if isinstance(number, float):
+        argument.code, real = FLOAT64, number
+        memcpy(&argument.value, &real, sizeof(double))
+    else:
+        argument.code = BOOL if type(number) is bool else INT64
+        argument.value = PyLong_AsLongLongAndOverflow(number, &overflow)
+    if overflow:
+        raise OverflowError(f"{call.label(index)} is {number}, which does not fit in int64")
+    argument.number = argument.writable = True
+    argument.rank, argument.nbytes, argument.on_host = 0, 0, False
+    argument.span = Span(NULL, NULL, False)
+
+
+cdef inline Span _dense_span(int64_t address, int64_t nbytes) noexcept:
+    cdef char* low = <char*>address if nbytes else NULL
+    return Span(low, low + nbytes, False)
+
+
+cdef inline int _meet(Call call, CompNode node, bint fixed, Py_ssize_t index) except -1:
+    """Note a Tensor's node. A host Tensor may also go to a node that was asked for by name."""
+    call.has_tensors = True
+    if call.node is None:
+        call.node = node
+    elif node is not call.node and not (fixed and node.host_memory):
+        raise DeviceError(
+            f"{call.label(index)} is on {node}, but the call runs on {call.node}; "
+            "move it with to_device"
+        )
+
+
+cdef int _add_inputs(Call call, Program program) except -1:
+    cdef Argument* argument
+    cdef Argument state
+    cdef Tensor tensor
+    cdef size_t index
+    for index in range(call.arguments.size()):
+        argument = &call.arguments[index]
+        if argument.copy != NULL:
+            tensor = as_tensor(<object>argument.source)
+            tensor = _hold(call, tensor if tensor.contiguous else copy_of(tensor))
+            argument.copy, argument.value = <PyObject*>tensor, <int64_t>tensor.data
+        _add_input(call, argument, program.writes[index])
+    for item in program.state:
+        _read_tensor(&state, <Tensor>item)
+        _add_input(call, &state, program.writes[call.spans.size()])
+    for position in program.written:
+        _check_apart(call, program, position)
+
+
+cdef inline int _add_input(Call call, const Argument* argument, bint written) except -1:
+    if written and not argument.writable:
+        raise GraphError(f"the function writes to {call.label(call.spans.size())}, which is read-only")
+    cdef bint on_host = argument.on_host and argument.nbytes > 0
+    cdef int access = READ | WRITE if written else READ
+    call.externals.push_back(External(argument.value, argument.nbytes, access, on_host))
+    call.spans.push_back(Span(argument.span.low, argument.span.high, written))
+
+
+cdef int _check_apart(Call call, Program program, size_t written) except -1:
+    """A program was traced as if each input had memory of its own."""
+    cdef size_t other, argument_count = call.arguments.size()
+    # Tracing has seen the captured Tensors, and has dealt with what they share.
+    for other in range(call.spans.size() if written < argument_count else argument_count):
+        if other != written and overlap(&call.spans[written], &call.spans[other]):
+            if _share_elements(_input(call, program, written), _input(call, program, other)):
+                raise GraphError(
+                    f"the function writes to {call.label(written)}, which shares memory with "
+                    f"{call.label(other)}; pass a copy"
+                )
+
+
+cdef object _input(Call call, Program program, size_t index):
+    if index < call.arguments.size():
+        return <object>call.arguments[index].source
+    return program.state[index - call.arguments.size()]
+
+
+cdef bint _share_elements(object left, object right) except -1:
+    arrays = [(<Tensor>side).alias() if type(side) is Tensor else side for side in (left, right)]
+    try:
+        return np.shares_memory(*arrays, max_work=100_000)
+    except np.exceptions.TooHardError:
+        return True
+
+
+# Results
+
+
+cdef object _add_result(Call call, Plan plan, const ResultForm* form):
+    cdef int64_t* sizes = &plan.sizes[form.sizes]
+    cdef Tensor tensor
+    if call.has_tensors:
+        tensor = new_tensor(plan.program.node, form.code, form.rank, sizes + 1)
+        _add_output(call, <int64_t>tensor.data, sizes[0], tensor.device.host_memory)
+        return tensor
+    cdef Storage storage = allocate(HOST, sizes[0])
+    _add_output(call, <int64_t>storage.address, sizes[0], True)
+    dtype = numpy_dtype(form.code)
+    return ndarray_over(storage, storage.address, dtype, form.rank, sizes + 1, NULL, True)
+
+
+cdef inline int _add_output(Call call, int64_t address, int64_t nbytes, bint on_host) except -1:
+    call.externals.push_back(External(address, nbytes, WRITE, on_host and nbytes > 0))
+
+
+cdef tuple _targets(object out, Program program):
+    cdef tuple targets = tuple(out) if isinstance(out, (tuple, list)) else (out,)
+    if len(targets) != len(program.results):
+        raise GraphError(f"out= has {len(targets)} arrays for {len(program.results)} results")
+    return targets
+
+
+cdef bint _add_target(Call call, Plan plan, size_t index, object given) except -1:
+    """Check an array of `out=`, and let the kernels write to it if they can do so directly."""
+    cdef const ResultForm* form = &plan.program.result_forms[index]
+    cdef const int64_t* extents = &plan.sizes[form.sizes] + 1
+    cdef Argument target
+    target.steps = NULL
+    target.copy = NULL
+    if cnp.PyArray_Check(given):
+        _read_ndarray(call, &target, <cnp.ndarray>given)
+    elif hasattr(given, "__dlpack__"):
+        given = _hold(call, as_tensor(given))
+        _read_tensor(&target, <Tensor>given)
+    else:
+        raise TypeError(f"out[{index}] must be an array, not {type(given).__name__}")
+    if (
+        target.code != form.code
+        or target.rank != form.rank
+        or (form.rank and memcmp(target.extents, extents, form.rank * sizeof(int64_t)))
+    ):
+        shape = tuple([extents[axis] for axis in range(form.rank)])
+        raise GraphError(
+            f"out[{index}] must be {numpy_dtype(form.code)} of shape {shape}, "
+            f"not {given.dtype} of shape {given.shape}"
+        )
+    if not target.writable:
+        raise GraphError(f"out[{index}] is read-only")
+
+    cdef bint direct = target.steps == NULL and target.copy == NULL
+    direct &= target.on_host or (<Tensor>given).device is plan.program.node
+    for span in call.spans:
+        direct &= not overlap(&span, &target.span)
+    call.spans.push_back(Span(target.span.low, target.span.high, True))
+    if direct:
+        _add_output(call, target.value, target.nbytes, target.on_host)
+    return direct
+
+
+cdef int _overwrite(object target, object source) except -1:
+    if cnp.PyArray_Check(target):  # NumPy also knows unaligned and byte-swapped arrays
+        cnp.PyArray_CopyInto(target, source.numpy() if type(source) is Tensor else source)
+    else:
+        as_tensor(target)._assign(source)

@@ -1,0 +1,392 @@
+"""Each node's operator container: the one-operator programs behind eager execution.
+
+Their sizes are symbolic, so a program serves every call with its dtypes and class of layout.
+Elementwise work on contiguous operands of one shape skips the executable, and launches its kernel.
+"""
+
+cimport cython
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
+from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t, uint64_t
+from libc.string cimport memcpy
+from libcpp.vector cimport vector
+
+from mgrt._core cimport ordering
+from mgrt._core.dtypes cimport BOOL, FLOAT64, INT64, dtype_code, item_size, numpy_dtype
+from mgrt._core.env cimport Environment
+from mgrt._core.executable cimport Executable
+from mgrt._core.layout cimport Axes, Span, collapse
+from mgrt._core.node cimport CompNode, Launch, as_node
+from mgrt._core.program cimport Program, StepForm
+from mgrt._core.tensor cimport Tensor, as_tensor, new_tensor, new_view
+from mgrt._core.variants cimport compile_program, remember
+
+from functools import partial
+
+import numpy as np
+
+from mgrt._core.env import env as _env
+from mgrt._core.errors import DeviceError, GraphError
+from mgrt._core.program import ArgumentSpec
+from mgrt._core.sizes import symbol
+
+cdef Environment env = _env
+cdef CompNode HOST = as_node("cpu")
+
+cdef enum:
+    MAX_ENTRIES = 2048
+    RECENT_BITS = 9
+    MAX_OPERANDS = 4    # of an elementwise primitive
+    MAX_ARGUMENTS = 16  # of a kernel that is launched directly
+    TYPICAL_COUNT = 4096
+
+# A direct key has a byte for each operand: its dtype's code, and how the kernel gets it.
+cdef enum:
+    CODE = 15
+    VECTOR = 16
+    SCALAR = 32  # a 0-d tensor beside larger ones
+    NUMBER = 64
+
+
+@cython.final
+@cython.internal
+cdef class Direct:
+    """An elementwise kernel over one axis, and its launch for the latest sizes."""
+
+    cdef object primitive
+    cdef uint64_t key
+    cdef Program program  # None if it is more than one plain launch
+    cdef int code         # of the result
+    cdef int64_t lowest[MAX_OPERANDS]   # the Python ints that each operand can hold
+    cdef int64_t highest[MAX_OPERANDS]
+    cdef bint sizes_use_numbers
+    cdef int64_t symbols[1 + MAX_OPERANDS]  # the element count, then each operand's value
+    cdef vector[int64_t] sizes
+    cdef bint evaluated
+
+
+@cython.final
+@cython.internal
+cdef class Container:
+    cdef dict executables
+    cdef dict directs
+    cdef list recent  # of Direct, at the hash of its key; it spares building a tuple
+
+    def __cinit__(self):
+        self.executables, self.directs = {}, {}
+        self.recent = [Direct()] * (1 << RECENT_BITS)
+
+
+cdef inline Container _container(CompNode node):
+    if node.operators is None:
+        node.operators = Container()
+    return <Container>node.operators
+
+
+cdef Executable _executable(CompNode node, object key, object function):
+    cdef dict executables = _container(node).executables
+    executable = executables.get(key)
+    if executable is None:
+        executable = Executable(
+            partial(function, *key), node=node, symbolic=True, strided=True
+        )
+        remember(executables, key, executable, MAX_ENTRIES)
+    return executable
+
+
+def _apply(primitive, attributes, *operands):
+    return (primitive.apply(operands, attributes),)
+
+
+def _assign(target, source):
+    target._assign(source)
+    return ()
+
+
+cdef CompNode _node_of(object primitive, object operands):
+    cdef CompNode node = None
+    for operand in operands:
+        if type(operand) is Tensor:
+            if node is not None and (<Tensor>operand).device is not node:
+                raise DeviceError(
+                    f"{primitive.name}: the operands are on {node} and {operand.device}; "
+                    "move one with to_device"
+                )
+            node = (<Tensor>operand).device
+    return HOST if node is None else node
+
+
+cdef Tensor run_operator(object primitive, tuple operands, tuple attributes):
+    return _run(_node_of(primitive, operands), primitive, operands, attributes)
+
+
+cdef Tensor _run(CompNode node, object primitive, tuple operands, tuple attributes):
+    cdef Executable executable = _executable(node, (primitive, attributes), _apply)
+    return as_tensor(executable.run(PySequence_Fast_ITEMS(operands), len(operands), None, NULL)[0])
+
+
+def copy_by_kernel(Tensor target not None, Tensor source not None) -> None:
+    """Copy between tensors of one node, shape and dtype that do not overlap."""
+    operands = _collapsed([target, source], target.rank, target.extents)
+    _executable(target.device, (), _assign).run(PySequence_Fast_ITEMS(operands), 2, None, NULL)
+
+
+cdef Tensor run_elementwise(object primitive, PyObject** operands, int count):
+    if count > MAX_OPERANDS:
+        raise ValueError(f"an elementwise primitive has at most {<int>MAX_OPERANDS} operands")
+    result = _run_direct(primitive, operands, count)
+    if result is None:
+        return _run_broadcast(primitive, [<object>operands[index] for index in range(count)])
+    return result
+
+
+# The direct path
+
+
+cdef inline Tensor _run_direct(object primitive, PyObject** operands, int count):
+    """None if the operands need more than this."""
+    cdef PyObject* like = NULL  # a tensor of the result's shape
+    cdef int index, overflow = 0
+    for index in range(count):
+        if type(<object>operands[index]) is Tensor:
+            if like == NULL or (<Tensor>operands[index]).rank > (<Tensor>like).rank:
+                like = operands[index]
+    if like == NULL or (<Tensor>like).count == 0:
+        return None
+
+    cdef int64_t[1 + MAX_OPERANDS] externals
+    cdef Span[MAX_OPERANDS] spans
+    cdef uint64_t key = env.fingerprint + 1
+    cdef PyObject* operand
+    cdef char* data
+    cdef int kind, span_count = 0
+    cdef double real
+    for index in range(count):
+        operand = operands[index]
+        if type(<object>operand) is Tensor:
+            kind = _tensor_kind(<Tensor>operand, <Tensor>like)
+            if kind == 0:
+                return None
+            data = (<Tensor>operand).data
+            externals[index] = <int64_t>data
+            spans[span_count] = Span(
+                data, data + (<Tensor>operand).count * item_size(kind & CODE), False
+            )
+            span_count += 1
+        elif type(<object>operand) is float:
+            kind, real = NUMBER | FLOAT64, <object>operand
+            memcpy(&externals[index], &real, sizeof(double))
+        elif type(<object>operand) is int or type(<object>operand) is bool:
+            kind = NUMBER | (INT64 if type(<object>operand) is int else BOOL)
+            externals[index] = PyLong_AsLongLongAndOverflow(<object>operand, &overflow)
+            if overflow:
+                return None
+        else:
+            return None
+        key = key << 8 | kind
+
+    cdef Direct direct = _find_direct((<Tensor>like).device, primitive, key, operands, count)
+    if direct.program is None or not _fit(direct, (<Tensor>like).count, externals, count):
+        return None
+    cdef int64_t[MAX_ARGUMENTS] arguments
+    cdef Launch launch = _launch_of(direct, arguments)
+    cdef Tensor result = new_tensor(
+        direct.program.node, direct.code, (<Tensor>like).rank, (<Tensor>like).extents
+    )
+    externals[count] = <int64_t>result.data
+    cdef int slot
+    for index in range(direct.program.step_forms[0].slot_count):
+        slot = direct.program.slots[index]
+        arguments[index] = externals[slot] if slot <= count else direct.program.constant_at(slot)
+
+    cdef ordering.Claim claim = ordering.Claim(&spans[0], span_count, False, NULL, NULL)
+    ordering.enter(&claim)
+    try:
+        result.device.launch(&launch)
+    finally:
+        ordering.leave(&claim)
+    return result
+
+
+cdef inline int _tensor_kind(Tensor tensor, Tensor like) noexcept:
+    """Its byte of the key, or zero if the direct path cannot take it."""
+    cdef int axis
+    if tensor.device is not like.device or not tensor.contiguous:
+        return 0
+    if tensor.rank != like.rank:
+        return SCALAR | tensor.code if tensor.count == 1 else 0
+    for axis in range(tensor.rank):
+        if tensor.extents[axis] != like.extents[axis]:
+            return 0
+    return VECTOR | tensor.code
+
+
+cdef inline Direct _find_direct(
+    CompNode node, object primitive, uint64_t key, PyObject** operands, int count
+):
+    cdef Container container = _container(node)
+    cdef uint64_t mixed = (key ^ <uint64_t><void*>primitive << 20) * 0x9E3779B97F4A7C15ULL
+    cdef Py_ssize_t place = mixed >> (64 - <int>RECENT_BITS)
+    cdef Direct direct = <Direct>container.recent[place]
+    if direct.key != key or direct.primitive is not primitive:
+        direct = container.directs.get((primitive, key))
+        if direct is None:
+            direct = _compile_direct(node, primitive, key, operands, count)
+            remember(container.directs, (primitive, key), direct, MAX_ENTRIES)
+        container.recent[place] = direct
+    return direct
+
+
+cdef inline bint _fit(Direct direct, int64_t elements, const int64_t* values, int count) except -1:
+    """Evaluate the launch's sizes. False if a number is out of range, or a guard fails."""
+    cdef int index
+    for index in range(count):
+        if not direct.lowest[index] <= values[index] <= direct.highest[index]:
+            return False
+    if elements != direct.symbols[0] or direct.sizes_use_numbers:
+        direct.symbols[0] = elements
+        memcpy(&direct.symbols[1], values, count * sizeof(int64_t))
+        direct.evaluated = False
+        direct.evaluated = direct.program.evaluate(direct.symbols, direct.sizes)
+    return direct.evaluated
+
+
+cdef inline Launch _launch_of(Direct direct, int64_t* arguments) noexcept:
+    """The launch, with its sizes but not yet its addresses."""
+    cdef const StepForm* form = &direct.program.step_forms[0]
+    cdef const int64_t* sizes = &direct.sizes[form.sizes]
+    cdef Launch launch = form.step.launch
+    cdef int index
+    launch.arguments, launch.tasks, launch.work = arguments, sizes[0], sizes[1]
+    for index in range(form.slot_count, launch.argument_count):
+        arguments[index] = sizes[2 + index - form.slot_count]
+    return launch
+
+
+cdef Direct _compile_direct(
+    CompNode node, object primitive, uint64_t key, PyObject** operands, int count
+):
+    cdef Direct direct = Direct()
+    direct.primitive, direct.key = primitive, key
+    dtypes, _ = _promote(primitive, [<object>operands[index] for index in range(count)])
+    elements = symbol("n0", 1)
+    cdef dict hints = {elements: <int>TYPICAL_COUNT}
+    cdef list specs = []
+    cdef int kind
+    for index in range(count):
+        kind = key >> 8 * (count - 1 - index) & 255
+        value = symbol(f"int{index}", None)
+        hints[value] = 2  # for every operand, so that the symbols line up with the externals
+        dims = (elements,) if kind & VECTOR else ()
+        size = value if kind == NUMBER | INT64 else None
+        specs.append(ArgumentSpec(numpy_dtype(kind & CODE), dims, None, kind & NUMBER != 0, size))
+        direct.lowest[index], direct.highest[index] = INT64_MIN, INT64_MAX
+        if size is not None and dtypes[index].kind in "iu":
+            limits = np.iinfo(dtypes[index])
+            direct.lowest[index], direct.highest[index] = limits.min, min(limits.max, INT64_MAX)
+
+    cdef Program program = compile_program(partial(_apply, primitive, ()), specs, hints, node, None)
+    if (
+        len(program.steps) == 1
+        and program.symbols == tuple(hints)
+        and program.temporaries.empty()
+        and program.external_count not in program.steps[0].slots  # it needs no status
+        and program.step_forms[0].step.launch.argument_count <= MAX_ARGUMENTS
+    ):
+        direct.program, direct.code = program, program.result_forms[0].code
+        direct.sizes_use_numbers = not program.used_symbols <= {elements}
+    return direct
+
+
+# The general path
+
+
+cdef tuple _promote(object primitive, list operands):
+    return tuple(primitive.promote(*[
+        operand.dtype if type(operand) is Tensor else type(operand) for operand in operands
+    ]))
+
+
+cdef Tensor _run_broadcast(object primitive, list operands):
+    cdef CompNode node = _node_of(primitive, operands)
+    cdef bint converted = False, has_ints = False
+    cdef Py_ssize_t index
+    for index, operand in enumerate(operands):
+        if type(operand) not in (Tensor, bool, int, float):
+            operands[index], converted = _plain(operand), True
+        has_ints |= type(operands[index]) is int
+    if has_ints:
+        _check_ints(primitive, operands)
+    if converted and node is HOST:
+        result = _run_direct(primitive, PySequence_Fast_ITEMS(operands), len(operands))
+        if result is not None:
+            return result
+
+    cdef Axes extents
+    cdef int rank = _broadcast(primitive, operands, extents), axis
+    for axis in range(rank):
+        if extents[axis] == 0:
+            return new_tensor(node, dtype_code(_promote(primitive, operands)[1]), rank, extents)
+    cdef Tensor flat = _run(node, primitive, _collapsed(operands, rank, extents), ())
+    return new_view(flat, flat.data, rank, extents, NULL)
+
+
+cdef object _plain(object operand):
+    """A Tensor, or a Python number of exactly the built-in type."""
+    if isinstance(operand, (int, float)) and not isinstance(operand, np.generic):
+        return int(operand) if isinstance(operand, int) else float(operand)
+    return as_tensor(operand)
+
+
+cdef int _check_ints(object primitive, list operands) except -1:
+    """Raise OverflowError for ints that do not fit, and make arrays of those beyond int64."""
+    for index, dtype in enumerate(_promote(primitive, operands)[0]):
+        if type(operands[index]) is int:
+            array = np.asarray(operands[index], dtype)
+            if not INT64_MIN <= operands[index] <= INT64_MAX:
+                operands[index] = as_tensor(array)
+
+
+cdef int _broadcast(object primitive, list operands, int64_t* extents) except -1:
+    """Fill in the result's extents, and return its rank."""
+    cdef list tensors = [operand for operand in operands if type(operand) is Tensor]
+    cdef Tensor tensor
+    cdef int rank = 0, axis
+    cdef int64_t* extent
+    for tensor in tensors:
+        rank = max(rank, tensor.rank)
+    for axis in range(rank):
+        extents[axis] = 1
+    for tensor in tensors:
+        for axis in range(tensor.rank):
+            extent = &extents[rank - tensor.rank + axis]
+            if extent[0] == 1:
+                extent[0] = tensor.extents[axis]
+            elif tensor.extents[axis] not in (1, extent[0]):
+                shapes = " and ".join([str(each.shape) for each in tensors])
+                raise GraphError(f"{primitive.name}: the shapes {shapes} do not broadcast together")
+    return rank
+
+
+cdef tuple _collapsed(list operands, int rank, const int64_t* shape):
+    """The operands broadcast to `shape`, with as few axes as their layouts allow."""
+    cdef Axes extents
+    cdef Axes[MAX_OPERANDS] steps
+    cdef Tensor tensor
+    cdef int index, axis, own
+    memcpy(extents, shape, rank * sizeof(int64_t))
+    for index, operand in enumerate(operands):
+        tensor = operand if type(operand) is Tensor else None
+        for axis in range(rank):
+            own = -1 if tensor is None else axis - rank + tensor.rank
+            steps[index][axis] = tensor.steps[own] if own >= 0 and tensor.extents[own] != 1 else 0
+    rank = collapse(rank, extents, steps, len(operands))
+    cdef list views = list(operands)
+    for index, operand in enumerate(operands):
+        if type(operand) is Tensor:
+            tensor = operand
+            # A single element stays one, which is all that another node has to be sent.
+            own = 0 if tensor.count == 1 else rank
+            views[index] = new_view(tensor, tensor.data, own, extents, steps[index])
+    return tuple(views)

@@ -1,0 +1,294 @@
+"""`Executable`: a function over Vars, compiled on demand and called on arrays."""
+
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
+from cpython.sequence cimport PySequence_Fast_ITEMS
+
+from mgrt._core.array cimport Array, current_graph
+from mgrt._core.call cimport Call, begin_call, end_call
+from mgrt._core.node cimport CompNode, as_node
+from mgrt._core.program cimport Plan, Program
+from mgrt._core.tensor cimport Tensor
+from mgrt._core.variants cimport Variants
+from mgrt._core.vectorcall cimport enable_vectorcall, positional_count
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mgrt._core.call import convert
+from mgrt._core.errors import GraphError
+from mgrt._core.program import Results
+from mgrt._core.variants import check_port
+
+
+class Port(NamedTuple):
+    """A declared input or output. In `shape`, a str or None is a run-time size."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | str | None, ...] | None  # None: any rank
+
+
+cdef class Executable:
+    """A program that takes arrays by position or name, and returns a tuple of arrays.
+
+    `function` takes one Var for each argument, and returns a sequence of Vars. `outputs` and
+    `graph` may be callables, which are called when first needed. With `symbolic`, sizes are open
+    from the first call. With `strided`, kernels read any layout, where otherwise it is copied.
+    """
+
+    def __cinit__(self):
+        if type(self) is Executable:
+            enable_vectorcall(self, &self.vectorcall, _vectorcall)
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        node: CompNode | str | None,
+        inputs: Sequence[Port] | None = None,
+        outputs: Sequence[Port] | Callable[[], Sequence[Port]] | None = None,
+        options: Any = None,
+        graph: Any = None,
+        symbolic: bool = False,
+        strided: bool = False,
+    ) -> None:
+        self.function, self.options = function, options
+        self.node = None if node is None else as_node(node)
+        self.inputs = None if inputs is None else tuple(inputs)
+        self.declared_outputs, self.source_graph = outputs, graph
+        self.variants = Variants(function, options, symbolic, strided)
+
+    def __call__(self, /, *arguments: Any, out: Any = None, **named: Any) -> tuple[Any, ...]:
+        """Run, or inline when given Vars. `out` takes arrays to write the results into."""
+        arguments = _in_order(self, arguments, named)
+        return _call(self, PySequence_Fast_ITEMS(arguments), len(arguments), out)
+
+    cdef tuple run(self, PyObject** arguments, Py_ssize_t count, object out, PyObject** structure):
+        cdef Call call = begin_call()
+        cdef Plan plan
+        try:
+            plan = _plan(self, <Variants>self.variants, call, arguments, count)
+            results = call.run(plan, out)
+        finally:
+            end_call(call)
+        if structure != NULL:
+            Py_INCREF(plan.program.structure)
+            structure[0] = <PyObject*>plan.program.structure
+        return results
+
+    def execute(self, /, *arguments: Any, out: Any = None, **named: Any) -> Run:
+        """Start a run. Bad inputs raise here; an error in the run itself is kept in the `Run`."""
+        node = self.prepare(*arguments, **named).program.node
+        try:
+            return Run(node, self(*arguments, out=out, **named), None)
+        except Exception as error:
+            return Run(node, None, error)
+
+    def prepare(self, /, *arguments: Any, **named: Any) -> Plan:
+        """Compile and plan for arguments like these, without running."""
+        return _prepare(self, self.variants, _in_order(self, arguments, named))
+
+    def memory_plan(self, *shapes: Sequence[int] | float) -> Plan:
+        """The plan for inputs of these shapes; with none, for the latest or the declared ones.
+
+        An argument that is a Python number is given as that number.
+        """
+        cdef Plan latest = (<Variants>self.variants).latest
+        if not shapes and latest is not None:
+            return latest
+        described = self.inputs if self.inputs is not None or latest is None else latest.program.specs
+        if described is None:
+            raise GraphError("the dtypes of the arguments are not known before the first call")
+        if not shapes:
+            shapes = tuple([_declared_shape(port, None) for port in described])
+        if len(shapes) != len(described):
+            raise TypeError(f"expected {len(described)} shapes, got {len(shapes)}")
+        return self.prepare(*map(_placeholder, shapes, described))
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        """The names of the kernels that the latest call ran, in order."""
+        cdef Variants variants = self.variants
+        cdef Plan plan = variants.latest
+        if plan is None and self.inputs is not None:
+            # Apart, so that the first real call still gets its exact variant.
+            variants = Variants(self.function, self.options, variants.symbolic, variants.strided)
+            plan = _prepare(self, variants, tuple([
+                _placeholder(_declared_shape(port, 2), port) for port in self.inputs
+            ]))
+        return tuple([step.name for step in (plan or self.memory_plan()).program.steps])
+
+    @property
+    def outputs(self) -> tuple[Port, ...] | None:
+        """The name, dtype and shape of each result, if they are declared."""
+        if callable(self.declared_outputs):
+            self.declared_outputs = self.declared_outputs()
+        return None if self.declared_outputs is None else tuple(self.declared_outputs)
+
+    @property
+    def graph(self) -> Any:
+        """The unoptimised graph."""
+        if callable(self.source_graph):
+            self.source_graph = self.source_graph()
+        return self.source_graph
+
+    def clear_device_memory(self) -> None:
+        """Give the idle arenas back to the system. The next run allocates again."""
+        for program in self.variants.programs():
+            program.drop_contexts()
+            program.node.allocator.trim()
+
+    def __repr__(self) -> str:
+        names = "..." if self.inputs is None else ", ".join([port.name for port in self.inputs])
+        return f"<Executable({names})" + (">" if self.node is None else f" on {self.node}>")
+
+
+class Run:
+    """One run of an executable. On `cpu` it has finished by the time that it exists."""
+
+    def __init__(self, node: CompNode, outputs: tuple | None, error: Exception | None) -> None:
+        self._node, self._outputs, self._error = node, outputs, error
+
+    @property
+    def error(self) -> Exception | None:
+        """Wait, and give what went wrong, if anything did."""
+        if self._node is not None:
+            try:
+                self._node.synchronize()
+            except Exception as error:
+                self._error = self._error or error
+            self._node = None
+        return self._error
+
+    def wait(self) -> Run:
+        """Wait, and raise the run's error if it has one."""
+        if self.error is not None:
+            raise self._error
+        return self
+
+    def done(self) -> bool:
+        """Whether it has ended, well or not. A GPU's queue is drained to find out."""
+        return self.error is not None or self._outputs is not None
+
+    @property
+    def outputs(self) -> tuple[Any, ...]:
+        """The results, after waiting for them."""
+        return self.wait()._outputs
+
+
+cdef object _vectorcall(PyObject* callee, PyObject** arguments, size_t flags, PyObject* keywords):
+    cdef Executable self = <Executable>callee
+    cdef Py_ssize_t count = positional_count(flags)
+    if keywords == NULL:
+        return _call(self, arguments, count, None)
+    cdef tuple names = <tuple>keywords
+    if names == ("out",):
+        return _call(self, arguments, count, <object>arguments[count])
+    cdef dict named = {name: <object>arguments[count + at] for at, name in enumerate(names)}
+    out = named.pop("out", None)
+    ordered = _in_order(self, _as_tuple(arguments, count), named)
+    return _call(self, PySequence_Fast_ITEMS(ordered), len(ordered), out)
+
+
+cdef inline tuple _call(Executable self, PyObject** arguments, Py_ssize_t count, object out):
+    cdef bint traced = current_graph() is not None
+    cdef Py_ssize_t index
+    for index in range(count):
+        traced |= type(<object>arguments[index]) is not Tensor and isinstance(
+            <object>arguments[index], Array
+        )
+    if traced:
+        return _inline(self, _as_tuple(arguments, count), out)
+    return Executable.run(self, arguments, count, out, NULL)
+
+
+cdef tuple _inline(Executable self, tuple arguments, object out):
+    from mgrt._core.var import as_var, graph_of  # which reach this module through their operators
+
+    graph = graph_of(arguments)
+    _check_count(self, len(arguments))
+    cdef list variables = []
+    for index, argument in enumerate(arguments):
+        port = None if self.inputs is None else self.inputs[index]
+        if port is not None and type(argument) in (bool, int, float, list, tuple):
+            argument = convert(argument, port)
+        variable = as_var(argument, graph)
+        if port is not None:
+            variable = variable.astype(port.dtype) if variable.weak else variable
+            check_port(port, variable.dtype, variable.dims)
+        variables.append(variable)
+    results = self.function(*variables)
+    # Copies, because results alias nothing. They cost no kernel.
+    results = [
+        as_var(result, graph).copy()
+        for result in (results.vars if isinstance(results, Results) else results)
+    ]
+    if out is None:
+        return tuple(results)
+    targets = tuple(out) if isinstance(out, (tuple, list)) else (out,)
+    if [(target.dtype, target.shape) for target in targets] != [
+        (result.dtype, result.shape) for result in results
+    ]:
+        raise GraphError("out= must have one array for each result, of its dtype and shape")
+    for target, result in zip(targets, results):
+        as_var(target, graph)._assign(result)
+    return targets
+
+
+cdef tuple _as_tuple(PyObject** items, Py_ssize_t count):
+    return tuple([<object>items[index] for index in range(count)])
+
+
+cdef inline int _check_count(Executable self, Py_ssize_t count) except -1:
+    if self.inputs is not None and count != len(self.inputs):
+        names = ", ".join([port.name for port in self.inputs])
+        raise TypeError(f"expected {len(self.inputs)} inputs ({names}), got {count}")
+
+
+cdef tuple _in_order(Executable self, tuple arguments, dict named):
+    if not named:
+        return arguments
+    cdef list names = [port.name for port in self.inputs or ()]
+    cdef list remaining = names[len(arguments):]
+    for name in named:
+        if name not in remaining:
+            problem = "was given twice" if name in names else f"is not among {names}"
+            raise TypeError(f"the input {name!r} {problem}")
+    if len(named) < len(remaining):
+        raise TypeError(f"missing inputs: {[name for name in remaining if name not in named]}")
+    return arguments + tuple([named[name] for name in remaining])
+
+
+cdef inline Plan _plan(
+    Executable self, Variants variants, Call call, PyObject** arguments, Py_ssize_t count
+):
+    if variants is None:
+        raise TypeError("this Executable was never initialised")
+    _check_count(self, count)
+    call.read(arguments, count, self.inputs, <CompNode>self.node, variants.strided)
+    return variants.plan_for(call)
+
+
+cdef Plan _prepare(Executable self, Variants variants, tuple arguments):
+    cdef Call call = begin_call()
+    try:
+        return _plan(self, variants, call, PySequence_Fast_ITEMS(arguments), len(arguments))
+    finally:
+        end_call(call)
+
+
+cdef tuple _declared_shape(object port, object open_size):
+    shape = [dim if isinstance(dim, int) else open_size for dim in port.shape or ()]
+    if port.shape is None or None in shape:
+        raise GraphError(f"input {port.name!r} has run-time sizes, so its shape must be given")
+    return tuple(shape)
+
+
+def _placeholder(shape, described):
+    """An argument of this shape that takes no memory."""
+    if isinstance(shape, (int, float)):
+        return shape
+    return np.broadcast_to(np.zeros((), described.dtype), shape)

@@ -1,0 +1,26 @@
+cimport numpy as cnp
+from cpython.object cimport PyObject, PyTypeObject
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int64_t
+
+cdef extern from "numpy/arrayobject.h":
+    ctypedef struct PyArray_Descr
+    PyTypeObject PyArray_Type
+    object PyArray_NewFromDescr(
+        PyTypeObject* cls, PyArray_Descr* dtype, int rank, cnp.npy_intp* extents,
+        cnp.npy_intp* strides, void* data, int flags, PyObject* source,
+    )
+
+
+# A NumPy array over memory that `owner` keeps alive. NULL `strides` (bytes) means contiguous.
+cdef inline object ndarray_over(
+    object owner, char* data, object dtype, int rank, int64_t* extents, int64_t* strides,
+    bint writable,
+):
+    Py_INCREF(dtype)  # the array steals this reference
+    array = PyArray_NewFromDescr(
+        &PyArray_Type, <PyArray_Descr*>dtype, rank, <cnp.npy_intp*>extents, <cnp.npy_intp*>strides,
+        data, cnp.NPY_ARRAY_WRITEABLE if writable else 0, NULL,
+    )
+    cnp.set_array_base(<cnp.ndarray>array, owner)
+    return array

@@ -1,0 +1,15 @@
+from mgrt._core.layout cimport Span
+
+
+cdef struct Claim:
+    # The memory that one run uses. It must not move between `enter` and `leave`.
+    const Span* spans
+    int count
+    bint writes  # whether any span is written
+    Claim* earlier
+    Claim* later
+
+
+# Returns once every earlier claim that conflicts with this one has left.
+cdef int enter(Claim* claim) except -1
+cdef void leave(Claim* claim) noexcept

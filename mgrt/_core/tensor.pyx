@@ -1,0 +1,457 @@
+"""`Tensor`: an array on a comp node. Its operators and most of its methods are `Array`'s."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.buffer cimport PyObject_GetBuffer
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.slice cimport PySlice_GetIndicesEx
+from libc.stdint cimport int64_t
+
+from mgrt._core cimport ordering
+from mgrt._core.array cimport Array, current_graph
+from mgrt._core.dtypes cimport dtype_code, item_size, numpy_dtype
+from mgrt._core.layout cimport (
+    MAX_RANK,
+    Axes,
+    Span,
+    copy_elements,
+    overlap,
+    reshape_steps,
+    span_of,
+)
+from mgrt._core.memory cimport Storage, allocate, borrow
+from mgrt._core.ndarrays cimport ndarray_over
+from mgrt._core.node cimport CompNode, as_node
+
+import operator
+
+import numpy as np
+
+from mgrt._core.errors import GraphError, OutOfMemoryError
+
+cdef extern from *:
+    """
+    #define mgrt_clear_owner(view) Py_CLEAR((view)->obj)
+    """
+    void clear_owner "mgrt_clear_owner" (Py_buffer* view)
+    bint multiply_overflows "__builtin_mul_overflow" (int64_t, int64_t, int64_t*) nogil
+
+cnp.import_array()
+
+cdef CompNode HOST = as_node("cpu")
+cdef int64_t BRIEF_COPY = 1 << 14  # elements; a longer copy lets other threads run
+
+
+@cython.final
+@cython.no_gc
+cdef class Tensor(Array):
+    """An array on a comp node. Make one with `mgrt.asarray` or another creation function."""
+
+    def __init__(self, *arguments: object) -> None:
+        raise TypeError("make a Tensor with mgrt.asarray")
+
+    def __dealloc__(self):
+        if self.extents != self.inline_axes:
+            PyMem_Free(self.extents)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return _as_tuple(self.extents, self.rank)
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return _as_tuple(self.extents, self.rank)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The distance between neighbours along each axis, in elements."""
+        return _as_tuple(self.steps, self.rank)
+
+    @property
+    def ndim(self) -> int:
+        return self.rank
+
+    @property
+    def dtype(self) -> np.dtype:
+        return numpy_dtype(self.code)
+
+    @property
+    def _offset(self) -> int:
+        return (self.data - self._storage.address) // item_size(self.code)
+
+    cdef Span span(self) noexcept:
+        cdef int size = item_size(self.code)
+        return span_of(self.data, self.rank, self.extents, self.steps, size, size)
+
+    # Reading on the host
+
+    cdef object alias(self):
+        cdef Axes strides
+        cdef int axis
+        for axis in range(self.rank):
+            strides[axis] = self.steps[axis] * item_size(self.code)
+        dtype = numpy_dtype(self.code)
+        return ndarray_over(self, self.data, dtype, self.rank, self.extents, strides, self.writable)
+
+    def numpy(self) -> np.ndarray:
+        """The elements, once queued work is done: shared on a host node, else copied."""
+        if not self.device.host_memory:
+            return (<Tensor>self.to_device(HOST)).alias()
+        self.device.wait()
+        return self.alias()
+
+    def item(self) -> bool | int | float:
+        """The only element, as a Python number."""
+        if current_graph() is not None:
+            raise GraphError(
+                "a compiled function cannot read a Tensor's value in Python, as it would keep "
+                "that value when the Tensor changes; use mgrt.cond, or pass the number in"
+            )
+        if self.count != 1:
+            raise ValueError(f"expected one element, but the shape is {self.shape}")
+        return self.numpy().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.rank or self.dtype.kind not in "iu":
+            raise TypeError(f"an index is a 0-d integer, not {self.dtype} of shape {self.shape}")
+        return self.item()
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False and not self.device.host_memory:
+            raise ValueError(f"NumPy cannot share the memory of {self.device}")
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        if not self.device.host_memory:
+            raise BufferError(f"the host cannot address the memory of {self.device}")
+        array = self.numpy()
+        clear_owner(view)  # Cython has put None there
+        PyObject_GetBuffer(array, view, flags)
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None) -> object:
+        from mgrt._core.dlpack import export  # which cimports this module
+
+        return export(self, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1 if self.device.host_memory else 2, self.device.device_index  # kDLCPU, kDLCUDA
+
+    def __reduce__(self):
+        return from_numpy, (self.numpy(), self.device, True)
+
+    def __repr__(self) -> str:
+        elements = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
+        return f"Tensor({elements}, dtype={self.dtype}, device={self.device.name!r})"
+
+    # Copies
+
+    def to_device(self, device: CompNode | str, /) -> Tensor:
+        """This tensor if it is on `device`, else a copy that is."""
+        cdef CompNode node = as_node(device)
+        if node is self.device:
+            return self
+        if not (node.host_memory or self.device.host_memory):
+            return self.to_device(HOST).to_device(node)
+        cdef Tensor source = self if self.contiguous else copy_of(self)
+        cdef Tensor moved = new_tensor(node, self.code, self.rank, self.extents)
+        if self.count and self.device.host_memory:
+            self.device.wait()
+            node.upload(moved.data, source.data, moved._storage.nbytes)
+        elif self.count:
+            self.device.download(moved.data, source.data, moved._storage.nbytes)
+        return moved
+
+    def _assign(self, value: object) -> None:
+        """Overwrite the elements with those of an array of this dtype, broadcast to this shape."""
+        cdef Tensor source = as_tensor(value)
+        if not self.writable:
+            raise GraphError("cannot write to a read-only array")
+        if source.code != self.code:
+            raise TypeError(f"cannot assign {source.dtype} to {self.dtype} without a cast")
+        source = source.to_device(self.device)
+        cdef Span written = self.span(), read = source.span()
+        if overlap(&written, &read):
+            source = copy_of(source)
+        _copy(self, _stretched(source, self.rank, self.extents))
+
+    # Views
+
+    def _transposed(self, order: tuple[int, ...]) -> Tensor:
+        cdef Axes extents, steps, axes
+        cdef int axis
+        if sorted(order) != list(range(self.rank)):
+            raise GraphError(f"{order} is not an order of the axes of the shape {self.shape}")
+        for axis in range(_read_axes(order, axes)):
+            extents[axis], steps[axis] = self.extents[axes[axis]], self.steps[axes[axis]]
+        return new_view(self, self.data, self.rank, extents, steps)
+
+    def _reshaped(self, dims: tuple[int, ...]) -> Tensor:
+        cdef Axes extents, steps
+        cdef int rank = _read_axes(dims, extents)
+        if _count(rank, extents, 1) != self.count:
+            raise GraphError(f"cannot reshape {self.shape} to {dims}")
+        if self.contiguous:
+            return new_view(self, self.data, rank, extents, NULL)
+        if reshape_steps(self.rank, self.extents, self.steps, rank, extents, steps):
+            return new_view(self, self.data, rank, extents, steps)
+        return copy_of(self)._reshaped(dims)
+
+    def _sliced(
+        self, starts: tuple[int, ...], steps: tuple[int, ...], dims: tuple[int, ...]
+    ) -> Tensor:
+        cdef Axes extents, view_steps
+        cdef int64_t offset = 0
+        cdef int axis
+        for axis, (start, step, dim, old) in enumerate(
+            zip(starts, steps, dims, self.shape, strict=True)
+        ):
+            if dim < 0 or (dim and not (0 <= start < old and 0 <= start + step * (dim - 1) < old)):
+                raise IndexError(f"a slice reaches outside axis {axis} of the shape {self.shape}")
+            extents[axis] = dim
+            view_steps[axis] = self.steps[axis] * (step if dim > 1 else 1)
+            offset += self.steps[axis] * (start if dim else 0)
+        cdef char* data = self.data + offset * item_size(self.code)
+        return new_view(self, data, self.rank, extents, view_steps)
+
+    def _broadcast(self, dims: tuple[int, ...]) -> Tensor:
+        cdef Axes extents
+        cdef int rank = _read_axes(dims, extents)
+        _count(rank, extents, item_size(self.code))
+        return _stretched(self, rank, extents)
+
+    def __getitem__(self, key: object) -> Tensor:
+        if current_graph() is None:
+            view = _basic_index(self, key if type(key) is tuple else (key,))
+            if view is not None:
+                return view
+        return Array.__getitem__(self, key)
+
+
+cdef tuple _as_tuple(const int64_t* axes, int rank):
+    return tuple([axes[axis] for axis in range(rank)])
+
+
+cdef int _read_axes(object values, int64_t* axes) except -1:
+    cdef int rank = 0
+    for value in values:
+        if rank == MAX_RANK:
+            raise GraphError(f"a tensor has at most {<int>MAX_RANK} axes")
+        axes[rank] = operator.index(value)
+        rank += 1
+    return rank
+
+
+cdef inline int64_t _count(int rank, const int64_t* extents, int size) except -1:
+    """The number of elements, after checking that the extents can be those of a tensor."""
+    cdef int64_t count = 1, reach = size
+    cdef int axis
+    for axis in range(rank):
+        if extents[axis] < 0:
+            raise GraphError(f"the shape {_as_tuple(extents, rank)} has a negative size")
+        if multiply_overflows(reach, max(extents[axis], 1), &reach):
+            raise OutOfMemoryError(f"the shape {_as_tuple(extents, rank)} is too large to address")
+        count *= extents[axis]
+    return count
+
+
+cdef inline Tensor _describe(
+    CompNode node, int code, int rank, const int64_t* extents, const int64_t* steps
+):
+    """A tensor that has everything but its memory."""
+    cdef Tensor tensor = Tensor.__new__(Tensor)
+    tensor.extents = tensor.inline_axes
+    if rank > INLINE_RANK:
+        tensor.extents = <int64_t*>PyMem_Malloc(2 * rank * sizeof(int64_t))
+        if tensor.extents == NULL:
+            raise MemoryError
+    tensor.steps = tensor.extents + rank
+    tensor.device, tensor.code, tensor.rank = node, code, rank
+    cdef int64_t count = 1
+    cdef bint contiguous = True
+    cdef int axis
+    for axis in reversed(range(rank)):
+        tensor.extents[axis] = extents[axis]
+        tensor.steps[axis] = count if steps == NULL or extents[axis] == 1 else steps[axis]
+        contiguous &= tensor.steps[axis] == count
+        count *= extents[axis]
+    tensor.count = count
+    tensor.contiguous = contiguous or count == 0
+    return tensor
+
+
+cdef Tensor new_tensor(CompNode node, int code, int rank, const int64_t* extents):
+    cdef int size = item_size(code)
+    cdef Storage storage = allocate(node, _count(rank, extents, size) * size)
+    cdef Tensor tensor = _describe(node, code, rank, extents, NULL)
+    tensor._storage, tensor.data, tensor.writable = storage, storage.address, True
+    return tensor
+
+
+cdef Tensor new_view(
+    Tensor base, char* data, int rank, const int64_t* extents, const int64_t* steps
+):
+    cdef Tensor view = _describe(base.device, base.code, rank, extents, steps)
+    view._storage, view.writable = base._storage, base.writable
+    view.data = data if view.count else base.data
+    return view
+
+
+cdef Tensor wrap(
+    CompNode node, object owner, char* data, int code, int rank, const int64_t* extents,
+    const int64_t* steps, bint writable,
+):
+    cdef Tensor tensor = _describe(node, code, rank, extents, steps)
+    tensor.data, tensor.writable = data, writable
+    cdef Span span = tensor.span()
+    tensor._storage = borrow(span.low if tensor.count else data, span.high - span.low, owner)
+    return tensor
+
+
+cdef Tensor _stretched(Tensor source, int rank, const int64_t* extents):
+    cdef Axes steps
+    cdef int axis, old
+    cdef bint fits = source.rank <= rank
+    for axis in range(rank):
+        old = axis - rank + source.rank
+        steps[axis] = 0
+        if old >= 0 and source.extents[old] != 1:
+            steps[axis] = source.steps[old]
+            fits &= source.extents[old] == extents[axis]
+    if not fits:
+        raise GraphError(f"cannot broadcast {source.shape} to {_as_tuple(extents, rank)}")
+    cdef Tensor view = new_view(source, source.data, rank, extents, steps)
+    view.writable = False
+    return view
+
+
+cdef Tensor _basic_index(Tensor tensor, tuple key):
+    """The view for ints, slices, None and one Ellipsis; None for any other key, or a bad one."""
+    cdef Py_ssize_t consumed = 0, ellipses = 0, added = 0
+    for entry in key:
+        if type(entry) is int or type(entry) is slice:
+            consumed += 1
+        elif entry is Ellipsis:
+            ellipses += 1
+        elif entry is None:
+            added += 1
+        else:
+            return None
+    if consumed > tensor.rank or ellipses > 1 or tensor.rank + added > MAX_RANK:
+        return None
+
+    cdef Axes extents, steps
+    cdef Py_ssize_t start, stop, step, length, offset = 0
+    cdef int axis = 0, rank = 0
+    for entry in key if ellipses else key + (Ellipsis,):
+        if entry is None:
+            extents[rank], steps[rank] = 1, 0
+            rank += 1
+        elif entry is Ellipsis:
+            for _ in range(tensor.rank - consumed):
+                extents[rank], steps[rank] = tensor.extents[axis], tensor.steps[axis]
+                rank, axis = rank + 1, axis + 1
+        elif type(entry) is slice:
+            PySlice_GetIndicesEx(entry, tensor.extents[axis], &start, &stop, &step, &length)
+            extents[rank], steps[rank] = length, tensor.steps[axis] * (step if length > 1 else 1)
+            offset += start * tensor.steps[axis]
+            rank, axis = rank + 1, axis + 1
+        else:
+            length = tensor.extents[axis]
+            if not -length <= entry < length:
+                raise IndexError(f"index {entry} is out of range for axis {axis} of size {length}")
+            start = entry
+            offset += (start + length if start < 0 else start) * tensor.steps[axis]
+            axis += 1
+    return new_view(tensor, tensor.data + offset * item_size(tensor.code), rank, extents, steps)
+
+
+cdef int _copy(Tensor target, Tensor source) except -1:
+    """Copy between tensors of one node, shape and dtype that do not overlap."""
+    if target.count == 0:
+        return 0
+    if not target.device.host_memory:
+        from mgrt._core.container import copy_by_kernel  # which cimports this module
+
+        copy_by_kernel(target, source)
+        return 0
+    cdef Axes extents
+    cdef Axes[2] steps
+    cdef int axis, size = item_size(target.code)
+    for axis in range(target.rank):
+        extents[axis] = target.extents[axis]
+        steps[0][axis], steps[1][axis] = target.steps[axis], source.steps[axis]
+    cdef Span[2] spans
+    spans[0], spans[1] = target.span(), source.span()
+    spans[0].written = True
+    cdef ordering.Claim claim = ordering.Claim(&spans[0], 2, True, NULL, NULL)
+    target.device.wait()
+    ordering.enter(&claim)
+    if target.count < BRIEF_COPY:
+        copy_elements(target.data, source.data, target.rank, extents, steps, size)
+    else:
+        with nogil:
+            copy_elements(target.data, source.data, target.rank, extents, steps, size)
+    ordering.leave(&claim)
+
+
+cdef Tensor copy_of(Tensor source):
+    cdef Tensor copy = new_tensor(source.device, source.code, source.rank, source.extents)
+    _copy(copy, source)
+    return copy
+
+
+cpdef Tensor as_tensor(object array):
+    """A Tensor itself, or one that shares (where it can) a NumPy or DLPack array."""
+    if type(array) is Tensor:
+        return array
+    if cnp.PyArray_Check(array) or isinstance(array, np.generic):
+        return from_numpy(array)
+    return from_dlpack(array)
+
+
+def from_numpy(
+    array: object, node: CompNode | str | None = None, copy: bool | None = None
+) -> Tensor:
+    """A NumPy array as a Tensor. Unless `copy` says otherwise, it shares the memory if it can."""
+    cdef CompNode target = HOST if node is None else as_node(node)
+    cdef cnp.ndarray source = array if cnp.PyArray_Check(array) else np.asarray(array)
+    cdef int code = dtype_code(source.descr), axis
+    cdef bint readable = cnp.PyArray_ISALIGNED(source) and cnp.PyArray_ISNOTSWAPPED(source)
+    if copy is False and not (readable and target.host_memory):
+        raise ValueError(
+            f"this array cannot be used on {target} without a copy"
+            + ("" if readable else ": it is unaligned or byte-swapped")
+        )
+    if not readable:
+        source = np.array(source, numpy_dtype(code), order="C")
+    cdef Axes steps
+    for axis in range(source.ndim):
+        steps[axis] = source.strides[axis] // item_size(code)
+    cdef Tensor tensor = wrap(
+        target if target.host_memory else HOST, source, source.data, code, source.ndim,
+        <int64_t*>source.shape, steps, cnp.PyArray_ISWRITEABLE(source),
+    )
+    return copy_of(tensor) if copy and target.host_memory else tensor.to_device(target)
+
+
+def from_dlpack(array: object) -> Tensor:
+    """A Tensor that shares the memory of another library's host array."""
+    from mgrt._core.dlpack import consume  # which cimports this module
+
+    return array if type(array) is Tensor else consume(array)
+
+
+def empty(dims: tuple[int, ...], dtype: object, node: CompNode | str | None = None) -> Tensor:
+    """A contiguous Tensor whose elements are undefined."""
+    cdef Axes extents
+    cdef int rank = _read_axes(dims, extents)
+    return new_tensor(HOST if node is None else as_node(node), dtype_code(dtype), rank, extents)
