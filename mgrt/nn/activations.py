@@ -6,7 +6,6 @@ import math
 
 from mgrt._core.primitive import Composite
 from mgrt._core.var import Var
-
 from mgrt.kernel import scalar
 from mgrt.kernel.functions import exponential
 from mgrt.kernel.scalar import Scalar

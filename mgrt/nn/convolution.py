@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 import operator
 
-from mgrt._core.guards import size_max, size_min
-
 from mgrt._core.errors import GraphError
+from mgrt._core.guards import size_max, size_min
 from mgrt.nn.windows import Padding, Steps, margins, per_axis, reach, spatial_rank
 from mgrt.ops.arguments import Array, ArrayLike, Length, promoted, replaced
 from mgrt.ops.manipulation import broadcast_to, expand_dims, flip, narrow, permute_dims, reshape

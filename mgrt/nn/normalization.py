@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from mgrt._core.errors import GraphError
 from mgrt._core.primitive import Composite
 from mgrt._core.var import Var
-
-from mgrt._core.errors import GraphError
 from mgrt.nn.precision import narrowed, to_working_float
 from mgrt.ops import statistics
 from mgrt.ops.arguments import Array, ArrayLike, Axes, as_array

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from mgrt._core.guards import size_max, size_min
-
 from mgrt.nn.precision import narrowed, to_working_float
 from mgrt.nn.windows import Padding, Steps, margins, per_axis, reach, spatial_rank
 from mgrt.ops.arguments import Array, ArrayLike, as_array, converted, device_of

@@ -5,9 +5,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 
-from mgrt._core.guards import as_size
-
 from mgrt._core.errors import GraphError
+from mgrt._core.guards import as_size
 from mgrt.ops.arguments import Array, Length, Shape
 
 Steps = int | Sequence[int]

@@ -5,8 +5,6 @@ Each runs at once on Tensors and builds graph on Vars. All are written over a fe
 
 from math import e, inf, nan, pi
 
-from mgrt.ops.indexing import add_update, getitem, setitem
-
 from mgrt._core import array as _array
 from mgrt.ops.arithmetic import clip, matmul, nextafter
 from mgrt.ops.creation import (
@@ -42,6 +40,7 @@ from mgrt.ops.dtypes import (
     uint64,
 )
 from mgrt.ops.dtypes import bool_ as bool
+from mgrt.ops.indexing import add_update, getitem, setitem
 from mgrt.ops.manipulation import (
     broadcast_to,
     concat,

@@ -7,33 +7,36 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
 from mgrt._core.dtypes import as_dtype
-from mgrt._core.graph import Constant
+from mgrt._core.errors import GraphError
+from mgrt._core.graph import Constant, Graph
 from mgrt._core.guards import Size, as_size
 from mgrt._core.node import CompNode
 from mgrt._core.primitive import cast
 from mgrt._core.tensor import Tensor, from_dlpack, from_numpy
-from mgrt._core.var import Var, as_var, current_graph
-
-from mgrt._core.errors import GraphError
+from mgrt._core.var import Var, as_var, current_graph, graph_of
 from mgrt.ops.primitives.promotion import OperandType, promote
 
 Array = Tensor | Var
 ArrayLike = Any  # an Array, a NumPy or DLPack array, a number, a Size, or nested sequences
 DTypeLike = Any
-Device = CompNode | str | None
+Device = CompNode | str | Graph | None  # a Graph only from `device_of`
 Length = int | Size
 Shape = tuple[Length, ...]
 ShapeLike = Length | Sequence[Length]
 Axes = int | Sequence[int] | None
 
 
-def device_of(*operands: ArrayLike) -> CompNode | None:
-    return next((x.device for x in operands if isinstance(x, Tensor)), None)
+def device_of(*operands: ArrayLike) -> Device:
+    """Where host data joins these operands: the graph of a Var, else the node of a Tensor."""
+    return graph_of(operands) or next((x.device for x in operands if isinstance(x, Tensor)), None)
 
 
 def as_array(x: ArrayLike, device: Device = None) -> Array:
     """A Tensor or Var as it is. Host data becomes a Tensor on `device`, or a traced constant."""
+    if isinstance(device, Graph) and isinstance(x, Tensor | np.ndarray):
+        return as_var(x, device)
     if isinstance(x, Tensor | Var):
         return x
     if isinstance(x, Size):
@@ -47,7 +50,7 @@ def as_array(x: ArrayLike, device: Device = None) -> Array:
 
 def from_values(values: np.ndarray, device: Device) -> Array:
     """An array of values that nobody will change, so that a trace need not watch them."""
-    graph = current_graph()
+    graph = device if isinstance(device, Graph) else current_graph()
     return from_numpy(values, device) if graph is None else graph.constant(Constant(values))
 
 

@@ -6,15 +6,16 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+
 from mgrt._core.dtypes import as_dtype
 from mgrt._core.env import env
+from mgrt._core.errors import GraphError
+from mgrt._core.graph import Graph
 from mgrt._core.guards import Size, as_size, size_max
 from mgrt._core.node import as_node
 from mgrt._core.primitive import Composite
 from mgrt._core.tensor import Tensor, from_numpy
 from mgrt._core.var import Var, current_graph
-
-from mgrt._core.errors import GraphError
 from mgrt.kernel.scalar import is_float
 from mgrt.ops.arguments import (
     Array,
@@ -70,7 +71,7 @@ def asarray(
         return _from_python(obj, dtype, device)
     if not isinstance(obj, Tensor | Var) and not hasattr(obj, "__dlpack__"):
         obj = np.asarray(obj)
-    if isinstance(obj, np.ndarray) and current_graph() is None:
+    if isinstance(obj, np.ndarray) and not isinstance(current_graph() or device, Graph):
         obj, copy = from_numpy(obj, device, copy), False if copy is False else None
     x = as_array(obj, device)
     dtype = _creation_dtype(dtype, x)

@@ -6,10 +6,10 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+
 from mgrt._core.dtypes import as_dtype
 from mgrt._core.primitive import cast
 from mgrt._core.tensor import Tensor
-
 from mgrt.kernel.scalar import HALVES
 from mgrt.ops.arguments import Array, ArrayLike, Device, DTypeLike, as_array, converted, type_of
 from mgrt.ops.primitives.promotion import promote

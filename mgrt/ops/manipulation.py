@@ -6,10 +6,9 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+from mgrt._core.errors import GraphError
 from mgrt._core.guards import as_size, size_max, size_min
 from mgrt._core.tensor import Tensor
-
-from mgrt._core.errors import GraphError
 from mgrt.ops.arguments import (
     Array,
     ArrayLike,

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from mgrt._core.guards import as_size
 
 from mgrt._core.errors import GraphError
+from mgrt._core.guards import as_size
 from mgrt.ops.arguments import (
     Array,
     ArrayLike,

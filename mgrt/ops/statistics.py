@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 import numpy as np
+
 from mgrt._core.dtypes import as_dtype
 from mgrt._core.primitive import Composite
 from mgrt._core.var import Var
-
 from mgrt.kernel.scalar import ReductionKind, is_float
 from mgrt.ops.arguments import Array, ArrayLike, Axes, DTypeLike, as_array, as_axes, as_axis
 from mgrt.ops.dtypes import astype, bool_, float64, int64, uint64, widened

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 
 from mgrt._core.primitive import Elementwise
-
 from mgrt.kernel import scalar
 from mgrt.kernel.functions import arithmetic, exponential, logarithm, trigonometry
 from mgrt.kernel.functions import floats as parts

@@ -44,7 +44,7 @@ def promote_to_float(*types: OperandType) -> np.dtype:
     common = promote(*types)
     if is_float(common):
         return common
-    return FLOAT64 if all(map(is_weak, types)) else promote(*types, FLOAT16)
+    return promote(*(common if is_weak(t) else t for t in types), FLOAT16)
 
 
 def _uniform(dtype: np.dtype, types: tuple[OperandType, ...]) -> Signature:
