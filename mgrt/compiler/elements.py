@@ -33,6 +33,13 @@ class Access(NamedTuple):
         dims = (*self.index, *self.guards)
         return frozenset(s for dim in dims for s in symbols_of(dim) if is_axis(s))
 
+    def hoisted(self) -> Access:
+        """The same read, moved out of the innermost loops that it ignores."""
+        loops, needed = list(self.loops), self.axes
+        while loops and loops[-1] not in needed:
+            loops.pop()
+        return self._replace(loops=tuple(loops))
+
 
 def index_over(name: str, extents: Sequence[Dim]) -> tuple[Index, tuple[Expr, ...]]:
     """An index that covers a shape, and its loop variables: an extent of 1 needs none."""
@@ -67,7 +74,7 @@ class Reader(ABC):
         )
         # A single element is always there to read.
         guards = access.guards if any(at != 0 for at in index) or 0 in operand.dims else ()
-        return access._replace(index=index, guards=guards)
+        return access._replace(index=index, guards=guards).hoisted()
 
     def element(self, node: Node, access: Access) -> Scalar:
         """An element of a node, from its operands."""
@@ -131,7 +138,7 @@ class _Operand:
         if kept is None or 0 in self.dims:
             return None
         direct = kind == Kind.CONTRACTION or (kind == Kind.VIEW and outer.direct)
-        return Access(tuple(index), self.site.loops, outer.guards + kept, direct)
+        return Access(tuple(index), self.site.loops, outer.guards + kept, direct).hoisted()
 
     def _read(self, access: Access | None) -> Scalar:
         if access is None:

@@ -18,7 +18,11 @@ MAX_GROWTH = 1 << 16
 def fold_constants(flow: Flow) -> None:
     """Compute now what depends on constants alone. Views of constants stay views."""
     known: dict[Node, _Known] = {}
+    # A branch's result is the store that happens if that branch is taken.
+    joined = {source for node in flow.nodes if node.kind == Kind.CONTROL for source in node.inputs}
     for node in flow.nodes:
+        if node in joined:
+            continue
         if node.primitive is CONSTANT:
             known[node] = _Known(node.attributes[0])
         elif node.inputs and all(operand in known for operand in node.inputs) and _can_fold(node):

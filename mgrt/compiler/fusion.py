@@ -150,7 +150,7 @@ class _Fuser(Reader):
         if len(groups) > 1:
             return len({access for _, access in uses}) == 1 and self.merge(groups)
         size = typical(product(node.dims))
-        counts = [_evaluations(access) for _, access in uses]
+        counts = [typical(product(map(extent_of, access.loops))) for _, access in uses]
         if groups[0].row_axes is not None and len(uses) <= MAX_ROW_PASSES:
             return max(counts) <= size
         # Padding and joining evaluate a part at a few points beyond it.
@@ -166,7 +166,7 @@ class _Fuser(Reader):
         count = typical(product(map(extent_of, rows)))
         if count > typical(product(node.dims)):
             return False
-        if len(rows) < len(access.loops):
+        if len(rows) < len(group.own.loops):
             # A row that is all there is would keep one thread busy, however long it turns out.
             length = product(node.inputs[0].dims) // product(node.dims)
             if typical(length) > MAX_ROW or not (rows or isinstance(length, int)):
@@ -222,11 +222,3 @@ class _Fuser(Reader):
 
     def check(self, node: Node, value: Scalar, limit: Dim, error: ErrorMaker, at: Access) -> Scalar:
         return value
-
-
-def _evaluations(access: Access) -> int:
-    """How often an element is computed, given that it is moved out of the last loops it ignores."""
-    loops, needed = list(access.loops), access.axes
-    while loops and loops[-1] not in needed:
-        loops.pop()
-    return typical(product(map(extent_of, loops)))

@@ -1,0 +1,147 @@
+"""What the compiler makes of graphs: the same values, in few kernels."""
+
+import numpy as np
+import pytest
+from random_programs import random_program
+
+import mgrt
+from mgrt import nn
+
+rng = np.random.default_rng(0)
+
+
+def floats(*shape):
+    return rng.standard_normal(shape).astype(np.float32)
+
+
+def check_random_program(seed, device):
+    program, shape = random_program(seed)
+    compiled = mgrt.compile(lambda x, y: program(mgrt, x, y), device=device)
+    draws = np.random.default_rng(seed)
+    axis = draws.integers(len(shape))
+    for growth in (0, 12, 24):
+        grown = (*shape[:axis], shape[axis] + growth, *shape[axis + 1 :])
+        x, y = draws.standard_normal((2, *grown)).astype(np.float32)
+        try:
+            expected = program(np, x, y)
+        except (ValueError, IndexError):
+            assert growth, "a program suits the shape that it was made for"
+            return
+        for got, wanted in zip(compiled(x, y), expected, strict=True):
+            np.testing.assert_allclose(got, wanted, rtol=2e-4, atol=2e-4, strict=True)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        *(pytest.param(seed, marks=pytest.mark.gpu_sample) for seed in range(4)),
+        *range(4, 40),
+        *(pytest.param(seed, marks=pytest.mark.full) for seed in range(40, 200)),
+    ],
+)
+def test_random_programs_agree_with_numpy(seed, device):
+    check_random_program(seed, device)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1020))
+def test_random_programs_agree_with_numpy_on_avx2(seed):
+    with mgrt.env.override(cpu_features="avx2"):
+        check_random_program(seed, "cpu")
+
+
+def kernel_count(function, *arrays, **options):
+    return len(mgrt.compile(function, **options).executable(*arrays).ops)
+
+
+W, B = floats(24, 40), floats(40)
+FILTERS = floats(16, 8, 1, 1)
+
+
+def layer_norm(x):
+    centred = x - mgrt.mean(x, axis=-1, keepdims=True)
+    return centred / mgrt.sqrt(mgrt.mean(centred**2, axis=-1, keepdims=True) + 1e-5)
+
+
+def shared_work(x):
+    wave = mgrt.sin(x) * 3
+    return wave + 1, wave * x
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "kernels"),
+    [
+        (lambda x: mgrt.tanh(x * 2 + 1).T[::2] - 3, (9, 24), 1),
+        (lambda x: nn.gelu(x @ W + B), (9, 24), 1),
+        (lambda x: x @ (mgrt.constant(mgrt.asarray(W)) * 2).T.T, (9, 24), 1),
+        (lambda x: nn.softmax(x * 0.5, axis=-1), (9, 24), 1),
+        (layer_norm, (9, 24), 1),
+        (lambda x: layer_norm(x @ W + B), (9, 24), 2),
+        (lambda x: mgrt.sqrt(mgrt.sum(x * x, axis=0)), (9, 24), 1),
+        (shared_work, (9, 24), 1),
+        (lambda x: nn.relu(nn.conv(x, FILTERS) + B[:16, None, None]), (1, 8, 5, 7), 1),
+    ],
+)
+def test_neighbours_share_a_kernel(function, shape, kernels):
+    assert kernel_count(function, floats(*shape)) == kernels
+
+
+def test_level_zero_fuses_nothing():
+    assert kernel_count(lambda x: mgrt.tanh(x * 2 + 1), floats(8), opt_level=0) == 3
+
+
+def test_a_product_with_two_readers_rounds_for_both():
+    x = np.float32([[3.1e30, 1.7e30]])
+    result = mgrt.compile(lambda x: (x * 1.1) + -mgrt.max(x * 1.1, axis=1, keepdims=True))(x)
+    assert result[0, 0] == 0
+
+
+def test_a_long_chain_compiles_without_recursion():
+    def chain(x):
+        for _ in range(3000):
+            x = x + 1
+        return x
+
+    np.testing.assert_array_equal(mgrt.compile(chain)(np.zeros(5, np.float32)), 3000)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((20_000_000,), 0), ((5_000_000, 3), 0)])
+def test_long_sums_stay_accurate(shape, axis):
+    x = np.full(shape, 0.1, np.float32)
+    got = mgrt.compile(lambda x: mgrt.sum(x, axis=axis))(x)
+    np.testing.assert_allclose(got, x.sum(axis=axis, dtype=np.float64), rtol=1e-5)
+
+
+def built_by(action):
+    before = mgrt.counters()["kernels_built"]
+    action()
+    return mgrt.counters()["kernels_built"] - before
+
+
+def test_repeated_layers_share_a_kernel(tmp_path):
+    layers = [floats(32, 32) for _ in range(12)]
+
+    def network(x):
+        for weights in layers:
+            x = mgrt.tanh(x @ weights)
+        return x
+
+    with mgrt.env.override(cache_dir=tmp_path):
+        # The first reads the caller's array, and the last writes one.
+        assert 1 <= built_by(lambda: mgrt.compile(network)(floats(4, 32))) <= 3
+
+
+def test_the_disk_cache_is_used_and_survives_damage(tmp_path):
+    x = floats(7)
+
+    def run():
+        np.testing.assert_array_equal(mgrt.compile(lambda x: x * 2)(x), x * 2)
+
+    with mgrt.env.override(cache_dir=tmp_path):
+        assert built_by(run) == 1
+        assert built_by(run) == 0
+        (entry,) = (path for path in tmp_path.rglob("*") if path.is_file())
+        entry.write_bytes(entry.read_bytes()[:-9])
+        assert built_by(run) == 1
+        assert built_by(run) == 0
+    with mgrt.env.override(cache_dir=entry):
+        assert built_by(run) == 1
