@@ -67,11 +67,12 @@ CUcontext executing;
 bool initialised, reverse_order;
 void (*resolve)(const void* image, char* path);
 
-#define COUNTED(name) std::lock_guard<std::recursive_mutex> guard(lock); calls[#name]++
 #define REQUIRE(condition, error) if (!(condition)) return refuse(CUDA_ERROR_##error, #condition)
-#define IN_CONTEXT(name)                  \
-    COUNTED(name);                        \
-    REQUIRE(current, INVALID_CONTEXT);    \
+// Calls are counted by their name without the suffix, such as _v2, that cuda.h may give it.
+#define IN_CONTEXT                                                \
+    std::lock_guard<std::recursive_mutex> guard(lock);            \
+    calls[std::string(__func__, std::strcspn(__func__, "_"))]++;  \
+    REQUIRE(current, INVALID_CONTEXT);                            \
     if (current->fatal) return current->fatal
 #define OWNED(object) REQUIRE((object)->context == current, INVALID_CONTEXT)
 
@@ -233,20 +234,20 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 // Streams and memory
 
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
-    IN_CONTEXT(cuStreamCreate);
+    IN_CONTEXT;
     REQUIRE(flags == CU_STREAM_NON_BLOCKING, NOT_SUPPORTED);
     current->streams.push_back(*stream = new CUstream_st{current});
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
-    IN_CONTEXT(cuStreamSynchronize);
+    IN_CONTEXT;
     OWNED(stream);
     return drain(stream);
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
-    IN_CONTEXT(cuMemAlloc);
+    IN_CONTEXT;
     REQUIRE(size > 0, INVALID_VALUE);
     if (size > DEVICE_BYTES) return CUDA_ERROR_OUT_OF_MEMORY;
     *address = reinterpret_cast<long long>(map_block(size)) | DEVICE_BIT;
@@ -255,7 +256,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
 }
 
 CUresult cuMemHostAlloc(void** address, size_t size, unsigned flags) {
-    IN_CONTEXT(cuMemHostAlloc);
+    IN_CONTEXT;
     REQUIRE(size > 0 && flags == (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP), NOT_SUPPORTED);
     *address = map_block(size);
     blocks[reinterpret_cast<long long>(*address)] = {size, nullptr};
@@ -264,18 +265,18 @@ CUresult cuMemHostAlloc(void** address, size_t size, unsigned flags) {
 
 // Neither waits for queued work, which then finds no memory.
 CUresult cuMemFree(CUdeviceptr address) {
-    IN_CONTEXT(cuMemFree);
+    IN_CONTEXT;
     return unmap_block(address);
 }
 
 CUresult cuMemFreeHost(void* address) {
-    IN_CONTEXT(cuMemFreeHost);
+    IN_CONTEXT;
     return unmap_block(reinterpret_cast<long long>(address));
 }
 
 // Both touch the host's memory only when the stream gets there, as they do if it is pinned.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr destination, const void* source, size_t size, CUstream stream) {
-    IN_CONTEXT(cuMemcpyHtoDAsync);
+    IN_CONTEXT;
     OWNED(stream);
     void* target = locate(destination, size, current);
     REQUIRE(target, INVALID_VALUE);
@@ -284,7 +285,7 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr destination, const void* source, size_t s
 }
 
 CUresult cuMemcpyDtoHAsync(void* destination, CUdeviceptr source, size_t size, CUstream stream) {
-    IN_CONTEXT(cuMemcpyDtoHAsync);
+    IN_CONTEXT;
     OWNED(stream);
     const void* origin = locate(source, size, current);
     REQUIRE(origin, INVALID_VALUE);
@@ -297,7 +298,7 @@ CUresult cuMemcpyDtoHAsync(void* destination, CUdeviceptr source, size_t size, C
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     char path[PATH_MAX] = "";
     resolve(image, path);  // takes the GIL, so it comes before the lock
-    IN_CONTEXT(cuModuleLoadData);
+    IN_CONTEXT;
     void* library = path[0] ? dlopen(path, RTLD_NOW) : nullptr;
     REQUIRE(library, INVALID_IMAGE);
     *module = new CUmod_st{current, library};
@@ -305,7 +306,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-    IN_CONTEXT(cuModuleGetFunction);
+    IN_CONTEXT;
     OWNED(module);
     const void* entry = dlsym(module->library, (std::string("entry_") + name).c_str());
     REQUIRE(entry, NOT_FOUND);
@@ -314,7 +315,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 }
 
 CUresult cuModuleUnload(CUmodule module) {
-    IN_CONTEXT(cuModuleUnload);
+    IN_CONTEXT;
     OWNED(module);
     drain_all(current);
     for (CUfunction function : module->functions) function->entry = nullptr;
@@ -328,7 +329,7 @@ CUresult cuLaunchKernel(
     unsigned threads_y, unsigned threads_z, unsigned shared, CUstream stream, void** arguments,
     void** extra
 ) {
-    IN_CONTEXT(cuLaunchKernel);
+    IN_CONTEXT;
     const CUDA_KERNEL_NODE_PARAMS given = {
         function, blocks_x, blocks_y, blocks_z, threads_x, threads_y, threads_z, shared, arguments, extra,
     };
@@ -340,13 +341,13 @@ CUresult cuLaunchKernel(
 // Graphs, which must be chains of kernels
 
 CUresult cuGraphCreate(CUgraph* graph, unsigned) {
-    IN_CONTEXT(cuGraphCreate);
+    IN_CONTEXT;
     *graph = new CUgraph_st;
     return CUDA_SUCCESS;
 }
 
 CUresult cuGraphDestroy(CUgraph graph) {
-    IN_CONTEXT(cuGraphDestroy);
+    IN_CONTEXT;
     delete graph;
     return CUDA_SUCCESS;
 }
@@ -355,7 +356,7 @@ CUresult cuGraphAddKernelNode(
     CUgraphNode* handle, CUgraph graph, const CUgraphNode*, size_t dependency_count,
     const CUDA_KERNEL_NODE_PARAMS* given
 ) {
-    IN_CONTEXT(cuGraphAddKernelNode);
+    IN_CONTEXT;
     REQUIRE(dependency_count == 0, NOT_SUPPORTED);
     CUgraphNode_st node = {graph, graph->nodes.size()};
     if (const CUresult error = describe(given, node)) return error;
@@ -367,7 +368,7 @@ CUresult cuGraphAddDependencies(
     CUgraph graph, const CUgraphNode* from, const CUgraphNode* to, const CUgraphEdgeData* edge,
     size_t count
 ) {
-    IN_CONTEXT(cuGraphAddDependencies);
+    IN_CONTEXT;
     REQUIRE(count == 1 && (*from)->position + 1 == (*to)->position, NOT_SUPPORTED);
     REQUIRE((*from)->graph == graph && (*to)->graph == graph, INVALID_VALUE);
     const CUgraphEdgeData plain = {};
@@ -383,7 +384,7 @@ CUresult cuGraphAddDependencies(
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
-    IN_CONTEXT(cuGraphInstantiateWithFlags);
+    IN_CONTEXT;
     for (const auto& node : graph->nodes) {
         REQUIRE(node.position == 0 || node.follows_previous, NOT_SUPPORTED);
     }
@@ -392,7 +393,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
-    IN_CONTEXT(cuGraphExecDestroy);
+    IN_CONTEXT;
     delete executable;
     return CUDA_SUCCESS;
 }
@@ -400,13 +401,13 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
 CUresult cuGraphExecKernelNodeSetParams(
     CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* given
 ) {
-    IN_CONTEXT(cuGraphExecKernelNodeSetParams);
+    IN_CONTEXT;
     REQUIRE(node->graph == executable->source, INVALID_VALUE);
     return describe(given, executable->nodes[node->position]);
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
-    IN_CONTEXT(cuGraphLaunch);
+    IN_CONTEXT;
     for (const auto& node : executable->nodes) {
         if (const CUresult error = enqueue(stream, node)) return error;
     }

@@ -84,8 +84,10 @@ def _shared_reductions(nest: Nest, axes: tuple[Expr, ...]) -> list[Scalar]:
 def _step(reduction: Scalar, axis: Expr) -> float:
     """How far a reduction's widest operand moves with an axis; inf if it does not."""
     loads = [node for node in scalar.walk(reduction.args) if node.op == "load"]
-    widest = max(loads, key=lambda load: typical(span(load.axes)), default=None)
-    return (widest and stride(widest.attribute.position, axis)) or inf
+    if not loads:
+        return inf
+    widest = max(loads, key=lambda load: typical(span(load.axes)))
+    return stride(widest.attribute.position, axis) or inf
 
 
 def render(nest: Nest, plan: Plan) -> Rendered:

@@ -1,0 +1,242 @@
+"""Every CUDA schedule, at sizes that select it and that do not fill its tiles."""
+
+import re
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import pytest
+import standin
+from numpy.lib.stride_tricks import sliding_window_view
+
+import mgrt
+from mgrt.kernel.loops import Nest, Store
+from mgrt.kernel.scalar import FLOAT32, Buffer, load
+
+pytest.importorskip("cuda.bindings")
+
+from mgrt.backends import cuda as backend
+from mgrt.backends.cuda.writer import KernelWriter
+
+
+def random(*shape, dtype=np.float32):
+    return (np.random.default_rng(sum(shape)).standard_normal(shape) * 2).astype(dtype)
+
+
+def softmax(xp, x, axis=-1):
+    powers = xp.exp(x - xp.max(x, axis=axis, keepdims=True))
+    return powers / xp.sum(powers, axis=axis, keepdims=True)
+
+
+def standardise(xp, x):
+    centred = x - xp.mean(x, axis=-1, keepdims=True)
+    return centred / xp.sqrt(xp.mean(centred * centred, axis=-1, keepdims=True))
+
+
+def dense(depth, columns, dtype=np.float32):
+    weights, bias = random(depth, columns, dtype=dtype), random(columns, dtype=dtype)
+    return lambda xp, x, skip: xp.maximum(x @ weights + bias, 0) + skip
+
+
+def convolution(outputs, channels, size, stride=1, groups=1):
+    weights, pad = random(outputs, channels // groups, size, size), size // 2
+
+    def function(xp, x):
+        if xp is mgrt:
+            return mgrt.nn.conv(x, weights, stride=stride, padding=pad, groups=groups)
+        padded = np.pad(x, [(0, 0), (0, 0), (pad, pad), (pad, pad)])
+        windows = sliding_window_view(padded, (size, size), (2, 3))[:, :, ::stride, ::stride]
+        parts = zip(np.split(windows, groups, 1), np.split(weights, groups), strict=True)
+        return np.concatenate([np.einsum("nchwij,ocij->nohw", *part) for part in parts], 1)
+
+    return function
+
+
+def layer(rows, depth, columns, dtype=np.float32):
+    arrays = random(rows, depth, dtype=dtype), random(rows, columns, dtype=dtype)
+    return dense(depth, columns, dtype), *arrays
+
+
+def total(axis):
+    return lambda xp, x: xp.sum(x, axis=axis)
+
+
+def product(xp, a, b):
+    return a @ b
+
+
+def gated(xp, x, w):
+    """Between the two products lies a kernel that touches only temporaries."""
+    hidden = x @ w
+    return (hidden[::2] * hidden[1::2]) @ w.T
+
+
+# What the source must contain, the function and its arguments.
+CASES = {
+    "points": ("first", lambda xp, x, y: x.T * 2 + y, random(7, 33), random(7)),
+    "points-repeated": ("result", lambda xp, x: x * 3 + 1, random(300_001)),
+    "points-wide": ("store_vector", gated, random(1100, 4), random(4, 500)),
+    "points-short-sum": ("total", total(1), random(50, 3, 7)),
+    "rows-part-of-a-warp": ("shuffle", total(1), random(37, 19)),
+    "rows-block": ("__syncthreads", total(1), random(3, 5001)),
+    "rows-abreast": ("__syncthreads", total(0), random(301, 21)),
+    "rows-abreast-wide": ("__syncthreads", total(0), random(40, 2500)),
+    "rows-several-axes": ("shuffle", total((0, 2)), random(11, 5, 23)),
+    "rows-int8": ("shuffle", lambda xp, x: xp.max(x, axis=1), random(5, 700, dtype=np.int8)),
+    "rows-bool": ("shuffle", lambda xp, x: xp.any(x > 6, axis=1), random(9, 300)),
+    "rows-float64": ("shuffle", total(1), random(5, 999, dtype=np.float64)),
+    "softmax": ("shuffle", softmax, random(13, 77)),
+    "softmax-columns": ("shuffle", lambda xp, x: softmax(xp, x, 1), random(3, 45, 10)),
+    "norm": ("shuffle", standardise, random(6, 1000)),
+    "two-passes": ("kernel2", total(None), random(70_001)),
+    "two-passes-columns": ("kernel2", total(0), random(40_000, 3)),
+    "two-passes-product": ("kernel2", product, random(5, 33_000), random(33_000, 6)),
+    "row-values-first": ("kernel2", lambda xp, x, y: x * xp.sum(y), random(9000), random(20)),
+    "skinny-one-row": ("scatter_sums<16, 1>", *layer(1, 64, 37)),
+    "skinny-odd-depth": ("scatter_sums", *layer(7, 45, 19)),
+    "skinny-several-warps": ("__syncthreads", *layer(9, 1100, 70)),
+    "skinny-large-tile": ("scatter_sums<32, 32>", *layer(37, 128, 601)),
+    "skinny-few-lanes": ("scatter_sums<1, 32>", *layer(40_001, 8, 9)),
+    "skinny-float64": ("scatter_sums", *layer(5, 200, 11, np.float64)),
+    "skinny-batched": ("scatter_sums", product, random(3, 9, 20), random(3, 20, 5)),
+    "matrix-vector": ("shuffle", product, random(1, 300), random(300, 50)),
+    "tiled-small": ("read_tile<32>", product, random(35, 8300), random(8300, 33)),
+    "tiled-medium": ("read_tile<64>", *layer(700, 21, 610)),
+    "tiled-narrow": ("read_tile<32>", *layer(12_001, 19, 30)),
+    "tiled-large": ("read_tile<128>", product, random(1270, 18), random(18, 1275)),
+    "convolution-skinny": ("scatter_sums", convolution(10, 8, 3, stride=2), random(2, 8, 9, 11)),
+    "convolution-grouped": ("scatter_sums", convolution(6, 9, 3, groups=3), random(1, 9, 7, 5)),
+    "convolution-tiled": ("read_tile", convolution(60, 3, 3), random(1, 3, 80, 79)),
+    "convolution-depthwise": ("total", convolution(6, 6, 5, groups=6), random(1, 6, 9, 14)),
+}
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    standin.activate()
+
+
+@contextmanager
+def recording():
+    """Collects the kernels that the back end is given to load."""
+    kernels, load_image = [], backend.CudaBackend.load
+
+    def load_and_record(self, image, rendered):
+        kernels.extend(rendered)
+        return load_image(self, image, rendered)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend.CudaBackend, "load", load_and_record)
+        yield kernels
+
+
+@cache
+def compiled(name):
+    _, function, *arrays = CASES[name]
+    ours = mgrt.compile(lambda *given: function(mgrt, *given), device="gpu0")
+    with recording() as kernels:
+        ours(*arrays)
+    return ours, kernels
+
+
+def check(ours, function, arrays):
+    exact = [array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays]
+    expected = function(np, *exact)
+    scale = np.max(np.abs(np.asarray(expected, np.float64)))
+    for reverse in (False, True):
+        with standin.thread_order(reverse):
+            result = ours(*arrays)
+        assert result.shape == np.shape(expected)
+        np.testing.assert_allclose(result, expected, rtol=0, atol=3e-6 * scale)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_computes(name):
+    _, function, *arrays = CASES[name]
+    check(compiled(name)[0], function, arrays)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_is_chosen(name):
+    sources = [f"kernel{n} {kernel.source}" for n, kernel in enumerate(compiled(name)[1], 1)]
+    assert CASES[name][0] in "".join(sources)
+
+
+SYMBOLIC = {
+    "points": (lambda xp, x, y: x * 2 + y, lambda n, m: [(n, m), (m,)]),
+    "sum": (total(None), lambda n, m: [(n * m * 9,)]),
+    "row-sums": (total(1), lambda n, m: [(n, m * 70)]),
+    "column-sums": (total(0), lambda n, m: [(n * 5, m)]),
+    "softmax": (softmax, lambda n, m: [(n, m)]),
+    "layer": (dense(48, 20), lambda n, m: [(n, 48), (n, 20)]),
+    "product": (product, lambda n, m: [(n, m * 9), (m * 9, n + 3)]),
+    "convolution": (convolution(30, 4, 3, stride=2), lambda n, m: [(1, 4, n + 2, m + 2)]),
+}
+
+
+@pytest.mark.parametrize("name", SYMBOLIC)
+def test_computes_at_run_time_sizes(name):
+    function, shapes = SYMBOLIC[name]
+    ours = mgrt.compile(lambda *given: function(mgrt, *given), device="gpu0")
+    with recording() as kernels:
+        for n, m in [(4, 5), (6, 11), (67, 130), (2, 3), (33, 32)]:
+            check(ours, function, [random(*shape) for shape in shapes(n, m)])
+    assert "using Index = i64" in kernels[-1].source
+    assert_waits_first(kernels)
+
+
+def assert_waits_first(kernels):
+    for kernel in kernels:
+        assert "__restrict__" not in kernel.source
+        body = kernel.source.partition("using Index")[2]
+        # The indentation shows that no condition or loop is round the wait.
+        before, _ = re.split(r"^    await_inputs\(\);$", body, flags=re.MULTILINE)
+        assert not re.search(r"\bbuffer\d|\breturn\b", before)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_touches_only_constants_before_the_wait(name):
+    assert_waits_first(compiled(name)[1])
+
+
+def test_a_branch_that_is_not_taken_still_waits():
+    branch = mgrt.compile(
+        lambda x, w: mgrt.cond(mgrt.sum(x) > 0, lambda: x @ w, lambda: -x), device="gpu0"
+    )
+    x = -np.abs(random(4, 4))
+    with recording() as kernels:
+        np.testing.assert_array_equal(branch(x, random(4, 4)), -x)
+    assert any("return;" in kernel.source for kernel in kernels)
+    assert_waits_first(kernels)
+
+
+def test_weights_and_bias_are_loaded_before_the_wait():
+    (kernel,) = compiled("skinny-several-warps")[1]
+    before, after = kernel.source.partition("using Index")[2].split("await_inputs")
+    assert len(set(re.findall(r"constant\d+", before))) == 2
+    assert "constant" not in after
+
+
+def test_the_writer_refuses_an_early_load():
+    value = load(Buffer(FLOAT32, 1), 0)
+    writer = KernelWriter(Nest((), (Store(Buffer(FLOAT32, 1), 0, value),)))
+    with pytest.raises(AssertionError, match="before the wait"):
+        writer.value(value)
+
+
+@pytest.mark.parametrize("capability", [80, 121])
+def test_compiles_for_other_architectures(capability):
+    names = ["points-wide", "softmax", "skinny-several-warps", "tiled-medium"]
+    kernels = [kernel for name in names for kernel in compiled(name)[1]]
+    assert backend.compile_kernels(kernels, capability).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("shape", [(3_000_000,), (300_000, 5)])
+def test_long_sums_are_blocked(shape):
+    result = mgrt.sum(mgrt.asarray(np.full(shape, 0.1, np.float32), device="gpu0"), axis=0)
+    np.testing.assert_allclose(result.numpy(), shape[0] * 0.1, rtol=3e-6)
+
+
+def test_positions_beyond_32_bits_are_computed_in_64():
+    steps = mgrt.compile(lambda x: x + mgrt.arange(2**33)[:: 2**31], device="gpu0")
+    assert steps(np.ones(4, np.int64)).tolist() == [n * 2**31 + 1 for n in range(4)]
