@@ -115,7 +115,9 @@ def with_tensors(contestant: Contestant) -> Contestant:
         wait()
         return results
 
-    return Contestant(call, tuple(mgrt.asarray(each, device=DEVICE) for each in contestant.arguments))
+    return Contestant(
+        call, tuple(mgrt.asarray(each, device=DEVICE) for each in contestant.arguments)
+    )
 
 
 def race_program(program: ArrayProgram) -> tuple[Comparison, Comparison]:

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from onnx_models import floats, parse
 
 import mgrt
 from bench.peers import onnxruntime_program
@@ -15,7 +16,6 @@ from mgrt.cli.comparison import TOLERANCE, Comparison, compare, relative_error
 from mgrt.cli.programs import PROGRAMS
 from mgrt.cli.tables import format_time, mean_ratio
 from mgrt.cli.timing import Contestant, Schedule
-from tests.onnx_models import floats, parse
 
 
 @pytest.fixture

@@ -64,8 +64,15 @@ def test_agrees_at_the_benchmark_shape_and_at_others(name):
         assert_agree(model, reference, MODELS[name].inputs(shape))
 
 
-@pytest.mark.parametrize("name", ["silero-vad", "ocr-cls", "minilm-16"])
-def test_agrees_on_every_device(name, device, request):
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("silero-vad", marks=pytest.mark.gpu_sample),
+        pytest.param("ocr-cls", marks=pytest.mark.full),
+        pytest.param("minilm-16", marks=pytest.mark.full),
+    ],
+)
+def test_agrees_on_every_device(name, device):
     model, reference = load_both(name, device)
     for shape in [MODELS[name].shape, OTHER_SHAPES[name][0]]:
         assert_agree(model, reference, MODELS[name].inputs(shape))

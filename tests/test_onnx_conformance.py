@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
+from onnx_models import assert_same, run_reference
 
 import mgrt
 from mgrt.onnx.registry import CONVERTERS
-from tests.onnx_models import assert_same
 
 # The inputs, from this position on, that decide shapes. The cases feed them at run time, which is
 # refused, so each case is also tried with them as constants.
@@ -23,6 +23,8 @@ SHAPE_INPUTS = dict.fromkeys(["ConstantOfShape", "Range"], 0) | dict.fromkeys(
     ],
     1,
 )
+# This case counts the overhang of `ceil_mode` as padding. ONNX Runtime does not, and nor does mgrt.
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 SAMPLE = random.Random(0).sample(sorted(CONVERTERS), 12)
 
 
@@ -49,7 +51,8 @@ def passes(case, first_constant=None):
         results = mgrt.load(model)(*inputs)
     except mgrt.ModelError:
         return False
-    expected = list(map(np.asarray, expected))
+    expected = run_reference(model, *inputs) if case.name == DISPUTED else map(np.asarray, expected)
+    expected = list(expected)
     rounding = {"float16": 2**-9, "bfloat16": 2**-6}.get(expected[0].dtype.name, 0)
     try:
         assert_same(results, expected, max(case.rtol, rounding), max(case.atol, rounding, 1e-6))

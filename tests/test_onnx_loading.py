@@ -5,10 +5,10 @@ import random
 import numpy as np
 import onnx
 import pytest
+from onnx_models import assert_same, floats, parse, run_reference
 
 import mgrt
 from mgrt.onnx.registry import CONVERTERS
-from tests.onnx_models import assert_same, floats, parse, run_reference
 
 WEIGHTS = floats(4, 3)
 

@@ -5,9 +5,9 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx_models import assert_same, floats, parse, run_reference
 
 import mgrt
-from tests.onnx_models import assert_same, floats, parse, run_reference
 
 
 def f32(*values):

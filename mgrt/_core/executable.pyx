@@ -135,6 +135,11 @@ cdef class Executable:
             self.source_graph = self.source_graph()
         return self.source_graph
 
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """The live Tensors that the function names, such as a model's trainable weights."""
+        return dict(getattr(self.function, "named_state", {}))
+
     def clear_device_memory(self) -> None:
         """Give the idle arenas back to the system. The next run allocates again."""
         for program in self.variants.programs():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -72,24 +72,16 @@ def _admits(declared: Sequence[int | str | None] | None, shape: Sequence[int]) -
     )
 
 
-def _subgraphs(graph: Subgraph) -> Iterator[Subgraph]:
-    yield graph
-    for node in graph.nodes:
-        for attribute in node.attributes.values():
-            if isinstance(attribute, Subgraph):
-                yield from _subgraphs(attribute)
-
-
 def _make_weights_live(model: Subgraph, node: CompNode) -> None:
     """A weight is a float tensor with an axis. Scalars and Resize's scales are mere settings."""
     settings = {
         name
-        for graph in _subgraphs(model)
+        for graph in model.nested()
         for reader in graph.nodes
         for position, name in enumerate(reader.inputs)
         if reader.converter.reads_floats(position)
     }
-    for graph in _subgraphs(model):
+    for graph in model.nested():
         for name, weight in graph.weights.items():
             if isinstance(weight, Constant) and name not in settings:
                 array = weight.array

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.graph import Constant
+from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var
 from mgrt.onnx.known import Edge, as_var
 from mgrt.onnx.registry import Converter
@@ -70,6 +71,24 @@ class Subgraph:
         for node in self.nodes:
             node.build(scope)
         return [scope[name] for name in self.outputs]
+
+    def nested(self) -> Iterator[Subgraph]:
+        """This graph and all those within it."""
+        yield self
+        for node in self.nodes:
+            for attribute in node.attributes.values():
+                if isinstance(attribute, Subgraph):
+                    yield from attribute.nested()
+
+    @property
+    def named_state(self) -> dict[str, Tensor]:
+        """The trainable weights, for `Executable.state`. Sibling branches may repeat a name."""
+        state: dict[str, Tensor] = {}
+        for position, graph in enumerate(self.nested()):
+            for name, weight in graph.weights.items():
+                if isinstance(weight, Tensor):
+                    state[f"{name}#{position}" if name in state else name] = weight
+        return state
 
     def __call__(self, *arguments: Var) -> list[Var]:
         return [as_var(edge) for edge in self.build(ChainMap(), *arguments)]

@@ -31,9 +31,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Var:
-    if a.ndim != 2 or b.ndim != 2:
-        raise GraphError(f"expected two matrices, got the shapes {a.shape} and {b.shape}")
-    result = (a.mT if transA else a) @ (b.mT if transB else b)
+    if b.ndim != 2:
+        raise GraphError(f"the second operand must be a matrix, got the shape {b.shape}")
+    result = (a.mT if transA and a.ndim > 1 else a) @ (b.mT if transB else b)
     if alpha != 1:
         result = result * alpha
     if c is not None and beta != 0:

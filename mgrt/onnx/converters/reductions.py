@@ -15,6 +15,7 @@ from mgrt.kernel.scalar import is_float
 from mgrt.onnx.known import Known, as_var
 from mgrt.onnx.registry import Ints, Operand, converter
 from mgrt.ops.arguments import as_axes, as_axis
+from mgrt.ops.dtypes import widened
 
 # Takes a Var, `axis` and `keepdims`.
 Reducer = Callable[..., Var]
@@ -28,7 +29,7 @@ def _reduction(name: str, reducer: Reducer, fold: Callable[[Any], Any] | None = 
         axes = as_axes(axes or (() if noop_with_empty_axes else None), x.ndim)
         if fold and isinstance(x, Known) and x.dtype == np.int64 and len(axes) == x.ndim:
             return Known(fold(x.elements.flat), x.dtype).reshape([1] * x.ndim if keepdims else [])
-        result = reducer(as_var(x), axis=axes, keepdims=bool(keepdims))
+        result = reducer(widened(as_var(x)), axis=axes, keepdims=bool(keepdims))
         return ops.astype(result, x.dtype, copy=False)
 
 

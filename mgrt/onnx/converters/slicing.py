@@ -86,27 +86,30 @@ def gather(x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
 def pad(
     x: Var,
     pads: Lengths,
-    value: Var | None = None,
+    value: Var | float | None = None,
     axes: Ints | None = None,
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Var:
-    """Negative pads crop, before the others are added."""
+    """Negative pads crop. Only a constant border is added first, and so may itself be cut."""
     axes = as_axes(axes, x.ndim)
     if len(pads) != 2 * len(axes):
         raise ModelError(f"expected {2 * len(axes)} pads, got {len(pads)}")
-    widths: list[tuple[Length, Length]] = [(0, 0)] * x.ndim
-    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
-        widths[axis] = size_max(before, 0), size_max(after, 0)
-        start, cut = widths[axis][0] - before, widths[axis][1] - after
-        if start + cut > x.shape[axis]:
-            raise GraphError(f"the pads {pads} remove more than the shape {x.shape} has")
-        x = x[_along(axis, slice(start, x.shape[axis] - cut))]
-    if mode != "constant" or value is None:
-        return ops.pad(x, widths, mode=mode)
-    return ops.pad(
-        x, widths, constant_values=value.reshape(()) if isinstance(value, Var) else value
-    )
+    by_axis = dict(zip(axes, zip(pads, pads[len(axes) :], strict=False), strict=True))
+    pairs = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
+    widths, cuts = ([[size_max(sign * n, 0) for n in pair] for pair in pairs] for sign in (1, -1))
+    if mode != "constant":
+        return ops.pad(_crop(x, cuts), widths, mode)
+    fill = value.reshape(()) if isinstance(value, Var) else value or 0
+    return _crop(ops.pad(x, widths, constant_values=fill), cuts)
+
+
+def _crop(x: Var, cuts: list[list[Length]]) -> Var:
+    for axis, (before, after) in enumerate(cuts):
+        if before + after > x.shape[axis]:
+            raise GraphError(f"cannot cut {before + after} from axis {axis} of {x.shape}")
+        x = x[_along(axis, slice(before, x.shape[axis] - after))]
+    return x
 
 
 @converter("Trilu", since=14)
