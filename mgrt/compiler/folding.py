@@ -18,10 +18,11 @@ MAX_GROWTH = 1 << 16
 def fold_constants(flow: Flow) -> None:
     """Compute now what depends on constants alone. Views of constants stay views."""
     known: dict[Node, _Known] = {}
-    # A branch's result is the store that happens if that branch is taken.
+    # A branch's result is the store that happens if that branch is taken, as its predicate says.
     joined = {source for node in flow.nodes if node.kind == Kind.CONTROL for source in node.inputs}
+    predicates = {node.predicate for node in flow.nodes}
     for node in flow.nodes:
-        if node in joined:
+        if node in joined or node in predicates:
             continue
         if node.primitive is CONSTANT:
             known[node] = _Known(node.attributes[0])

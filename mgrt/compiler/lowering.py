@@ -39,7 +39,9 @@ def dense_strides(dims: Index, order: Sequence[int] | None = None) -> Index:
     return tuple(strides)
 
 
-def new_placement(node: Node, order: Sequence[int] | None = None, aligned: bool = True) -> Placement:
+def new_placement(
+    node: Node, order: Sequence[int] | None = None, aligned: bool = True
+) -> Placement:
     buffer = Buffer(node.dtype, product(node.dims), aligned=aligned)
     return Placement(buffer, dense_strides(node.dims, order))
 
@@ -74,7 +76,9 @@ class Lowering(Reader):
             placement = self.placements.setdefault(node, new_placement(node, order))
             stores.append(Store(placement.buffer, placement.position(index), value))
         axes = tuple(at for axis in order if isinstance(at := index[axis], Expr))
-        return Nest(axes, tuple(stores), first.predicate and self.placements[first.predicate].buffer)
+        return Nest(
+            axes, tuple(stores), first.predicate and self.placements[first.predicate].buffer
+        )
 
     def model_position(self, group: Group, values: list[Scalar]) -> Dim:
         """A position whose order of axes the group's results should share."""
@@ -123,20 +127,19 @@ class Lowering(Reader):
 
 def share_placements(flow: Flow, placements: dict[Node, Placement]) -> None:
     """Let branches store straight into their merged results, and producers into the branches'."""
-    readers = flow.consumers()
     for node in reversed(flow.nodes):
         if node.kind == Kind.CONTROL:
             placement = placements.setdefault(node, new_placement(node))
             for number, copy in enumerate(node.inputs):
-                source = copy.inputs[0] if copy.inputs else copy
-                if can_store_anywhere(source, copy.predicate, placements):
-                    if len(readers[copy]) == 1:
-                        node.inputs[number] = source
+                if can_store_anywhere(copy.inputs[0], copy.predicate, placements):
+                    node.inputs[number] = copy.inputs[0]
                 placements[node.inputs[number]] = placement
     flow.prune()
 
 
-def can_store_anywhere(node: Node, predicate: Node | None, placements: dict[Node, Placement]) -> bool:
+def can_store_anywhere(
+    node: Node, predicate: Node | None, placements: dict[Node, Placement]
+) -> bool:
     """Whether a node is computed in the given branch, and has no place yet."""
     return node.kind != Kind.LEAF and node.predicate is predicate and node not in placements
 

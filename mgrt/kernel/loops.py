@@ -98,7 +98,9 @@ class Nest:
         for old in self.nodes:
             new = _rebuild(old, tuple(done[arg] for arg in old.args), given, loops)
             done[old] = replace(new) if replace else new
-        stores = (Store(s.buffer, substitute(s.position, given), done[s.value]) for s in self.stores)
+        stores = (
+            Store(s.buffer, substitute(s.position, given), done[s.value]) for s in self.stores
+        )
         return Nest(loops(self.axes), tuple(stores), self.predicate)
 
 

@@ -162,7 +162,9 @@ class Addressing:
         function, element = self.function, _stored_as(buffer)
         if buffer.immediate:
             bits = self.bases[buffer]
-            value = function.convert("bitcast" if buffer.dtype.itemsize == 8 else "trunc", bits, element)
+            value = function.convert(
+                "bitcast" if buffer.dtype.itemsize == 8 else "trunc", bits, element
+            )
         elif offset is not None and offset.width > 1:
             value = self._gather(buffer, position, guards, lanes, offset)
         else:
@@ -191,7 +193,10 @@ class Addressing:
         picks = [distance - least for distance in distances]
         span, varies = max(picks) + 1, bool(_used(lanes, guards))
         if span > width and _has_runs(position, lanes):
-            parts = [self._load(buffer, *part, lanes[1:], offset) for part in _parts(position, guards, lanes)]
+            parts = [
+                self._load(buffer, *part, lanes[1:], offset)
+                for part in _parts(position, guards, lanes)
+            ]
             return function.join(parts)
         if span > MAX_SPAN * width or (varies and len(set(picks)) < width):
             return self._gather(buffer, position, guards, lanes, offset)
@@ -240,11 +245,15 @@ class Addressing:
         element, width = _stored_as(buffer), width_of(lanes)
         name = f"llvm.masked.gather.{mangled(element, width)}.{mangled('ptr', width)}"
         where = self._scattered(buffer, position, guards, lanes, offset)
-        return self.function.call(name, element, width, *where, Value("zeroinitializer", element, width))
+        return self.function.call(
+            name, element, width, *where, Value("zeroinitializer", element, width)
+        )
 
     # Stores
 
-    def store(self, buffer: Buffer, position: Dim, given: Guards, lanes: Lanes, value: Value) -> None:
+    def store(
+        self, buffer: Buffer, position: Dim, given: Guards, lanes: Lanes, value: Value
+    ) -> None:
         guards = scalar.open_guards(given)
         if guards is None:
             return
@@ -260,13 +269,17 @@ class Addressing:
                 self.store(buffer, *part, lanes[1:], function.shuffle(taken, value))
         elif distances is None or span > 2 * width or len(set(picks)) < width:
             name = f"llvm.masked.scatter.{mangled(element, width)}.{mangled('ptr', width)}"
-            function.call(name, "void", 1, value, *self._scattered(buffer, position, guards, lanes, None))
+            function.call(
+                name, "void", 1, value, *self._scattered(buffer, position, guards, lanes, None)
+            )
         else:
             pointer, whole = self.pointer(buffer, first + min(distances)), power_of_two_above(span)
             order = [picks.index(element) if element in picks else 0 for element in range(whole)]
             value = function.shuffle(order, value)
             if width == 1 and guards:
-                function.when(self.mask(guards, ()), lambda: function.do(f"store {value}, {pointer}, align 1"))
+                function.when(
+                    self.mask(guards, ()), lambda: function.do(f"store {value}, {pointer}, align 1")
+                )
             elif guards or whole > width:
                 mask = self._in_memory_order(self.mask(guards, lanes), picks, whole)
                 name = f"llvm.masked.store.{mangled(element, whole)}.p0"

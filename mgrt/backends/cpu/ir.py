@@ -62,7 +62,9 @@ class Function:
 
     def text(self, signature: str) -> str:
         body = "\n".join((*self.slots, *self.lines))
-        return "\n\n".join((*self.globals, f"define {signature} {ATTRIBUTES} {{\nentry:\n{body}\n}}"))
+        return "\n\n".join(
+            (*self.globals, f"define {signature} {ATTRIBUTES} {{\nentry:\n{body}\n}}")
+        )
 
     def fresh(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
@@ -150,7 +152,9 @@ class Function:
     def convert(self, operation: str, value: Value, element: str) -> Value:
         if value.element == element:
             return value
-        return self.pure(element, value.width, f"{operation} {value} to {type_of(element, value.width)}")
+        return self.pure(
+            element, value.width, f"{operation} {value} to {type_of(element, value.width)}"
+        )
 
     def intrinsic(self, name: str, *args: Value) -> Value:
         """A call of an intrinsic whose operands and result have one type."""
@@ -197,7 +201,9 @@ class Function:
         self._start(after)
         return [
             self.compute(
-                new.element, new.width, f"phi {new.type} [{new.name}, %{inside}], [{old.name}, %{before}]"
+                new.element,
+                new.width,
+                f"phi {new.type} [{new.name}, %{inside}], [{old.name}, %{before}]",
             )
             for new, old in zip(results, otherwise, strict=True)
         ]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from mgrt._core.sizes import ceil_div, extent_of, product, substitute
+from mgrt._core.sizes import ceil_div, minimum, product, substitute
 from mgrt.backends.cpu.ir import Function, Value, integer
 from mgrt.backends.cpu.reductions import Accumulator
-from mgrt.backends.cpu.schedule import Loop, Schedule, Segment
+from mgrt.backends.cpu.schedule import Schedule, Segment, Stream
 from mgrt.backends.cpu.values import Tile, Values, lane_variable
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import ENTRY, Nest, Rendered
@@ -40,9 +40,13 @@ class _Writer:
             slot = function.pure("ptr", 1, f"getelementptr i64, ptr %arguments, i64 {number}")
             if isinstance(argument, Buffer):
                 element = "i64" if argument.immediate else "ptr"
-                self.addressing.bases[argument] = function.compute(element, 1, f"load {element}, {slot}")
+                self.addressing.bases[argument] = function.compute(
+                    element, 1, f"load {element}, {slot}"
+                )
             else:
-                self.addressing.variables[argument] = function.compute("i64", 1, f"load i64, {slot}")
+                self.addressing.variables[argument] = function.compute(
+                    "i64", 1, f"load i64, {slot}"
+                )
 
         loops = {loop.axis: loop for loop in self.schedule.loops}
         tile = Tile({a: lane_variable(a, loops[a].lanes) for a in self.schedule.vector}, {})
@@ -73,8 +77,13 @@ class _Writer:
                 with self.function.scope():
                     self.addressing.loop(segment.count, lambda number, _: trip(number))  # noqa: B023
             else:
-                number = self.function.binary("sub", self.task_trips[depth], self.addressing.dim(before))
-                chosen = partial(trip, 0 if segment.count == 1 else self.addressing.counter(number, segment.count))
+                number = self.function.binary(
+                    "sub", self.task_trips[depth], self.addressing.dim(before)
+                )
+                chosen = partial(
+                    trip,
+                    0 if segment.count == 1 else self.addressing.counter(number, segment.count),
+                )
                 if len(segments) == 1:
                     chosen()
                 else:
@@ -82,7 +91,9 @@ class _Writer:
                     self.function.when(self.function.binary("icmp ult", number, count), chosen)
             before += segment.count
 
-    def write_trip(self, depth: int, tile: Tile, segment: Segment, before: Dim, number: Dim) -> None:
+    def write_trip(
+        self, depth: int, tile: Tile, segment: Segment, before: Dim, number: Dim
+    ) -> None:
         loop = self.schedule.loops[depth]
         self.current[loop.axis] = before + number
         self.write_loops(depth + 1, tile.enter(loop, segment, number))
@@ -101,39 +112,27 @@ class _Writer:
     def reduce(self, node: Scalar, tile: Tile) -> None:
         accumulator = Accumulator(self.values, node, self.schedule.reductions[node])
         if self.schedule.stream is not None:
-            accumulator.on_step = partial(self.prefetch, tile)
+            accumulator.on_step = partial(self.prefetch, self.schedule.stream, tile)
         accumulator.write(tile)
 
-    def prefetch(self, outer: Tile, tile: Tile) -> None:
-        """Fetch the next columns' weights during these ones, each tile of rows taking a share."""
-        assert self.schedule.stream is not None
-        load, columns, rows = self.schedule.stream
-        buffer, position, _ = load.attribute
-        loops = {loop.axis: loop for loop in self.schedule.loops}
-        (reduction,) = self.nest.reductions
-        steps = self.schedule.reductions[reduction].loops
-        if steps[-1].axis in tile.ragged or len(tile.places[steps[-1].axis]) != steps[-1].unroll:
-            return
-        no_lanes = dict.fromkeys((*outer.vector, *tile.vector), 0)
-        corner = {axis: substitute(at[0], no_lanes) for axis, at in outer.places.items()}
-        origin = corner | {step.axis: 0 for step in steps}
-        here = corner | {step.axis: substitute(tile.places[step.axis][0], no_lanes) for step in steps}
+    def prefetch(self, stream: Stream, outer: Tile, inner: Tile) -> None:
+        """One step's part of a row tile's share of the next columns' panels."""
+        weights, columns, rows, terms = stream
+        buffer, position, _ = weights.attribute
+        no_lanes = dict.fromkeys((*outer.vector, *inner.vector), 0)
+        here = {a: substitute(at[0], no_lanes) for a, at in (inner.places | outer.places).items()}
+        origin = here | {axis: 0 for axis in inner.places if axis not in outer.places}
         start = substitute(position, origin)
-        panel = substitute(position, origin | {columns: corner[columns] + loops[columns].lanes}) - start
-        vectors = loops[columns].unroll
-        row_tiles = 1 if rows is None else loops[rows].trips
-        shares = min(row_tiles, vectors) if isinstance(row_tiles, int) else min(2, vectors)
-        share = 0 if rows is None else self.current[rows]
-        # A panel's progress, times this, is a share's progress.
-        pace = ceil_div(vectors, shares)
-        progress = substitute(position, here) - start
-        ahead = start + vectors * panel + share * pace * panel + pace * progress
-        line = CACHE_LINE // buffer.dtype.itemsize
-        width = loops[columns].lanes * steps[-1].lanes * steps[-1].unroll
-        if isinstance(row_tiles, int) and row_tiles * pace > 2 * vectors or not isinstance(row_tiles, int):
-            from mgrt._core.sizes import minimum
-            ahead = start + vectors * panel + minimum(share, shares - 1) * pace * panel + pace * progress
-        for offset in range(0, pace * width, line):
+        following = origin | {columns.axis: here[columns.axis] + columns.lanes}
+        panel = substitute(position, following) - start
+
+        shares = min(rows.trips if isinstance(rows.trips, int) else 2, columns.unroll)
+        share = minimum(self.current[rows.axis], shares - 1)
+        panels = ceil_div(columns.unroll, shares)
+        ahead = start + (columns.unroll + share * panels) * panel
+        ahead += panels * (substitute(position, here) - start)
+        step = columns.lanes * terms.lanes * len(inner.places[terms.axis])
+        for offset in range(0, panels * step, CACHE_LINE // buffer.dtype.itemsize):
             pointer = self.addressing.pointer(buffer, ahead + offset)
             hints = (integer(number, "i32") for number in (0, 2, 1))  # read, into L2, data
             self.function.call("llvm.prefetch.p0", "void", 1, pointer, *hints)
@@ -178,4 +177,6 @@ class _Writer:
                 guards = tile.guards((), self.nest.axes, point)
                 for buffer, position, node in self.nest.stores:
                     value = self.values.get(node, tile, point)
-                    self.addressing.store(buffer, substitute(position, point), guards, tile.vector, value)
+                    self.addressing.store(
+                        buffer, substitute(position, point), guards, tile.vector, value
+                    )

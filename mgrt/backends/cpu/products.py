@@ -118,12 +118,16 @@ def schedule(nest: Nest, target: Target) -> Schedule | None:
     elif not _is_consecutive(weights, column):
         return None
 
-    row = max(reversed(found.rows), key=lambda axis: min(typical(extent_of(axis)), 16), default=None)
+    row = max(
+        reversed(found.rows), key=lambda axis: min(typical(extent_of(axis)), 16), default=None
+    )
     column_loop, row_loop = min(
         _tiles(found, column, row, split, target), key=lambda tile: _cycles(*tile)
     )
     slots = column_loop.unroll * (row_loop.lanes * row_loop.unroll if row_loop else 1)
-    copies = min(ceil_div(LATENCY_SLOTS, slots), ceil_div(typical(extent_of(found.terms[-1])), 8 * split))
+    copies = min(
+        ceil_div(LATENCY_SLOTS, slots), ceil_div(typical(extent_of(found.terms[-1])), 8 * split)
+    )
     last = Loop(found.terms[-1], split, _steps_unrolled(found, split, slots, copies))
     plan = Accumulation((*map(Loop, found.terms[:-1]), last), copies, column)
 
@@ -134,13 +138,14 @@ def schedule(nest: Nest, target: Target) -> Schedule | None:
     weight_count = product(map(extent_of, (*found.columns, *found.terms)))
     weight_bytes = weights.dtype.itemsize * typical(weight_count)
     streams = weight_bytes > CACHED_BYTES or not isinstance(weight_count, int)
+    prefetches = streams and buffer.padded and buffer.constant is not None
     return Schedule(
         batch + (columns + rows if streams else rows + columns),
         tuple(loop.axis for loop in (*inner, column_loop) if loop.lanes > 1),
         {found.node: plan},
         hoists=False,
         epilogue_loop=row if _epilogue_length(nest) > LONG_EPILOGUE else None,
-        stream=Stream(weights, column, row) if streams and buffer.padded and buffer.constant and row else None,
+        stream=Stream(weights, column_loop, row_loop, last) if prefetches and row_loop else None,
     )
 
 

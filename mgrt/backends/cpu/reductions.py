@@ -112,7 +112,9 @@ class Accumulator:
     def trip(
         self, depth: int, tile: Tile, segment: Segment, number: Dim, totals: list[Value]
     ) -> list[Value]:
-        return self.run_loops(depth + 1, tile.enter(self.plan.loops[depth], segment, number), totals)
+        return self.run_loops(
+            depth + 1, tile.enter(self.plan.loops[depth], segment, number), totals
+        )
 
     def clip(self, loop: Loop, tile: Tile) -> tuple[Tile, list[Segment]]:
         """Narrow a loop to where its guards hold, if that is the same for the whole tile."""
@@ -124,7 +126,12 @@ class Accumulator:
             rests = {substitute(guard, point | {axis: 0}) for point in self.points}
             rest = rests.pop()
             unknown = {*self.node.attribute.axes, *tile.vector}
-            if isinstance(step, int) and step and not rests and unknown.isdisjoint(symbols_of(rest)):
+            if (
+                isinstance(step, int)
+                and step
+                and not rests
+                and unknown.isdisjoint(symbols_of(rest))
+            ):
                 if step > 0:
                     start = maximum(start, ceil_div(-rest, step))
                 else:
@@ -139,7 +146,9 @@ class Accumulator:
         terms = ceil_div(segment.unroll, self.plan.copies)
         for loop in self.plan.loops[depth + 1 :]:
             extent = extent_of(loop.axis)
-            terms *= ceil_div(extent, loop.lanes * self.plan.copies) if isinstance(extent, int) else 64
+            terms *= (
+                ceil_div(extent, loop.lanes * self.plan.copies) if isinstance(extent, int) else 64
+            )
         loop = self.plan.loops[depth]
         extent = extent_of(loop.axis)
         if segment.start != 0 and not isinstance(extent, int):

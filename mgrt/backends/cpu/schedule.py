@@ -66,11 +66,12 @@ class Accumulation(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """Packed weights that the next tile of columns will want: `length` elements from `start`."""
+    """Packed weights to fetch ahead: the next tile of columns, while the rows go through this one."""
 
-    load: Scalar
-    columns: Expr
-    rows: Expr | None
+    weights: Scalar
+    columns: Loop
+    rows: Loop
+    terms: Loop  # the reduction's innermost loop
 
 
 @dataclass

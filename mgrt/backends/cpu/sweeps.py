@@ -79,7 +79,9 @@ def schedule(nest: Nest, target: Target) -> Schedule:
     along_rows = [axis for axis in rows if _is_unit(position, axis)]
     long_terms = any(_length(axis) >= min(lanes // 2, 8) for axis in along_terms)
     is_window = bool(first.attribute.guards) and bool(rows)
-    if not rows or (long_terms and not is_window and not _slides_along(position, along_rows, along_terms, lanes)):
+    if not rows or (
+        long_terms and not is_window and not _slides_along(position, along_rows, along_terms, lanes)
+    ):
         return _across_terms(nest, rows, others, lanes, target)
     vector = max(along_rows, key=lambda axis: min(_length(axis), lanes), default=rows[-1])
     return _across_rows(nest, rows, others, vector, lanes, target)
@@ -123,7 +125,9 @@ def _across_terms(
     plans = {}
     for node in nest.reductions:
         position = _main_position(node)
-        *outer, last = sorted(node.attribute.axes, key=lambda a: (_is_unit(position, a), _length(a) >= lanes))
+        *outer, last = sorted(
+            node.attribute.axes, key=lambda a: (_is_unit(position, a), _length(a) >= lanes)
+        )
         taken = _lanes_for(last, lanes)
         copies = _unroll_for(last, taken, min(4, LATENCY_SLOTS // together))
         plans[node] = Accumulation((*map(Loop, outer), Loop(last, taken, copies)), copies)
@@ -136,7 +140,11 @@ def _across_rows(
     """Each vector holds one term of consecutive results."""
     first = nest.reductions[0]
     position, window = _main_position(first), first.attribute.axes[-1]
-    slides = (a for a in rows if a != vector and _is_multiple(coefficient(position, a), coefficient(position, window)))
+    slides = (
+        a
+        for a in rows
+        if a != vector and _is_multiple(coefficient(position, a), coefficient(position, window))
+    )
     neighbour = min(slides, key=lambda axis: stride(position, axis), default=None)
     sliding = isinstance(extent_of(window), int) and _length(window) <= MAX_WINDOW and not others
     room = target.registers // 2 if len(nest.reductions) == 1 and not others else 2
@@ -161,7 +169,9 @@ def _across_rows(
         copies = max(min(LATENCY_SLOTS // slots, _length(last) // 8, 4), 1)
         whole = isinstance(extent_of(last), int) and _length(last) <= MAX_WINDOW
         unroll = _length(last) if whole else copies
-        plans[node] = Accumulation((*map(Loop, outer), Loop(last, 1, unroll)), copies, sliding=whole)
+        plans[node] = Accumulation(
+            (*map(Loop, outer), Loop(last, 1, unroll)), copies, sliding=whole
+        )
     long_epilogue = _operations([store.value for store in nest.stores]) > LONG_EPILOGUE + 1
     rolled = max(loops.values(), key=lambda loop: loop.unroll).axis
     return Schedule(
@@ -170,7 +180,9 @@ def _across_rows(
         plans,
         shareable=len(rows),
         hoists=bool(others) or len(nest.reductions) > 1,
-        epilogue_loop=rolled if long_epilogue and not others and len(nest.reductions) == 1 else None,
+        epilogue_loop=rolled
+        if long_epilogue and not others and len(nest.reductions) == 1
+        else None,
     )
 
 

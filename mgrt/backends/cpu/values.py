@@ -55,8 +55,14 @@ class Tile:
 
     def guards(self, own: Iterable[Dim], axes: Iterable[Expr], point: Point) -> Guards:
         """Some guards at a point, and the ones that keep the given axes within their extents."""
-        ends = [extent_of(axis) - 1 - axis for axis in self.places if axis in self.ragged and axis in axes]
-        return tuple(substitute(guard, point) for guard in (*own, *ends) if guard not in self.assumed)
+        ends = [
+            extent_of(axis) - 1 - axis
+            for axis in self.places
+            if axis in self.ragged and axis in axes
+        ]
+        return tuple(
+            substitute(guard, point) for guard in (*own, *ends) if guard not in self.assumed
+        )
 
     def key(self, node: Scalar, point: Point) -> tuple[Any, ...]:
         vector = () if node.axes.isdisjoint(self.lanes) else self.vector

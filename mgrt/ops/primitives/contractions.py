@@ -55,10 +55,14 @@ class Window(NamedTuple):
         if min(self.strides + self.dilations, default=1) < 1:
             raise GraphError(f"strides and dilations must be positive, got {self}")
         counts = []
-        for size, extent, stride, dilation, before, after in zip(spatial, extents, *self, strict=True):
+        for size, extent, stride, dilation, before, after in zip(
+            spatial, extents, *self, strict=True
+        ):
             slack = before + size + after - dilation * (extent - 1) - 1
             if not sizes.require(slack):
-                raise GraphError(f"a window of {extents} does not fit in {spatial} with its padding")
+                raise GraphError(
+                    f"a window of {extents} does not fit in {spatial} with its padding"
+                )
             counts.append(maximum(slack // stride + 1, 1))
         return tuple(counts)
 
@@ -88,7 +92,9 @@ def _infer_convolution(
         and sizes.require_equal(x.dims[1], inputs * groups)
         and sizes.require_equal(outputs % groups, 0)
     ):
-        raise GraphError(f"weights {weights.dims} in {groups} groups do not suit the input {x.dims}")
+        raise GraphError(
+            f"weights {weights.dims} in {groups} groups do not suit the input {x.dims}"
+        )
     places = window.slide(sizes, x.dims[2:], tuple(extents))
     return (x.dims[0], outputs, *places), common_dtype(x, weights)
 
@@ -122,7 +128,9 @@ def _infer_pool(
     return (*x.dims[:2], *window.slide(sizes, x.dims[2:], extents)), x.dtype
 
 
-def _pool_body(site: Site, x: Operand, kind: ReductionKind, extents: Index, window: Window) -> Scalar:
+def _pool_body(
+    site: Site, x: Operand, kind: ReductionKind, extents: Index, window: Window
+) -> Scalar:
     taps, variables = site.axes("k", extents)
     spatial, guards = window.locate(site.index[2:], taps, x.dims[2:])
     term = scalar.widen(x.at((*site.index[:2], *spatial), guards))

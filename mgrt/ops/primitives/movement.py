@@ -39,7 +39,9 @@ def _concatenate_body(site: Site, *arguments: Operand | int) -> Scalar:
     for part in parts:
         guards = (index[axis], part.dims[axis] - 1 - index[axis])
         value = part.at(index, guards)
-        result = value if result is None else scalar.select(scalar.inside(guards[:1]), value, result)
+        result = (
+            value if result is None else scalar.select(scalar.inside(guards[:1]), value, result)
+        )
         index[axis] -= part.dims[axis]
     assert result is not None
     return result
@@ -79,7 +81,9 @@ pad = Primitive("pad", Kind.MOVEMENT, _infer_pad, _pad_body)
 # update_slice(x, new; starts, steps): x with a strided slice replaced.
 
 
-def _infer_update(sizes: SizeContext, x: Value, new: Value, starts: Index, steps: Index) -> Inferred:
+def _infer_update(
+    sizes: SizeContext, x: Value, new: Value, starts: Index, steps: Index
+) -> Inferred:
     return x.dims, common_dtype(x, new)
 
 

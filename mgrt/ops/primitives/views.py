@@ -93,7 +93,9 @@ reshape: Primitive = Primitive(
 # strided_slice(x; starts, steps, dims): element i is x[starts + steps * i], and is in range.
 
 
-def _infer_slice(sizes: SizeContext, x: Value, starts: Index, steps: Index, dims: Index) -> Inferred:
+def _infer_slice(
+    sizes: SizeContext, x: Value, starts: Index, steps: Index, dims: Index
+) -> Inferred:
     return dims, x.dtype
 
 
@@ -106,7 +108,12 @@ def _write_sliced(parent: Var, new: Var, starts: Index, steps: Index, dims: Inde
 
 
 strided_slice = Primitive(
-    "slice", Kind.VIEW, _infer_slice, _slice_body, on_tensor=Tensor._sliced, write_back=_write_sliced
+    "slice",
+    Kind.VIEW,
+    _infer_slice,
+    _slice_body,
+    on_tensor=Tensor._sliced,
+    write_back=_write_sliced,
 )
 
 
