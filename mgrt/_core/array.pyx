@@ -17,6 +17,7 @@ cdef extern from *:
 
 cdef Py_ssize_t tracing_threads = 0
 cdef dict functions = {}
+cdef object traced_type = None
 cdef tuple NUMPY_TYPES = (np.ndarray, np.generic)
 # The ufuncs behind NumPy's operators, which hand over to ours.
 cdef dict OPERATOR_UFUNCS = {
@@ -54,16 +55,35 @@ cdef inline bint _is_operand(object value) except -1:
     return isinstance(value, (Array, float, int, Size)) or isinstance(value, NUMPY_TYPES)
 
 
+def set_traced_type(kind: type) -> None:
+    """Names Var, the one subclass whose instances can be weak."""
+    global traced_type
+    traced_type = kind
+
+
+cdef inline bint _is_weak(object value) except -1:
+    return type(value) is traced_type and value.weak
+
+
+# Python's operators on numbers give numbers, as `apply` does. A call gives an array, as eagerly.
+
+
+cdef inline object _unary(str name, object operand):
+    return functions[name].apply((operand,)) if _is_weak(operand) else functions[name](operand)
+
+
 cdef inline object _binary(str name, object left, object right):
-    if _is_operand(left) and _is_operand(right):
-        return functions[name](left, right)
-    return NotImplemented
+    if not (_is_operand(left) and _is_operand(right)):
+        return NotImplemented
+    if (_is_weak(left) or _is_weak(right)) and name != "matmul":
+        return functions[name].apply((left, right))
+    return functions[name](left, right)
 
 
 cdef object _in_place(str name, object target, object other):
     result = _binary(name, target, other)
     # A Python number is immutable, so the statement only rebinds its name.
-    if result is NotImplemented or target.weak:
+    if result is NotImplemented or _is_weak(target):
         return result
     store(target, result)
     return target
@@ -196,16 +216,16 @@ cdef class Array:
         return functions["all"](self, axis=axis, **options)
 
     def __neg__(self):
-        return functions["negative"](self)
+        return _unary("negative", self)
 
     def __pos__(self):
-        return functions["positive"](self)
+        return _unary("positive", self)
 
     def __abs__(self):
-        return functions["abs"](self)
+        return _unary("abs", self)
 
     def __invert__(self):
-        return functions["bitwise_invert"](self)
+        return _unary("bitwise_invert", self)
 
     def __eq__(self, other):
         return _binary("equal", self, other)

@@ -14,7 +14,6 @@ import numpy as np
 
 from mgrt._core.array cimport current_graph
 from mgrt._core.bindings cimport Binding
-from mgrt._core.env cimport Environment
 from mgrt._core.executable cimport Executable
 from mgrt._core.graph cimport typed_key
 from mgrt._core.tensor cimport Tensor
@@ -22,10 +21,8 @@ from mgrt._core.trees cimport flatten, unflatten
 from mgrt._core.var cimport graph_of
 from mgrt._core.vectorcall cimport enable_vectorcall, positional_count
 
-from mgrt._core.env import env as shared_env
 from mgrt._core.guards import TraceError
 
-cdef Environment env = shared_env
 cdef type ndarray = np.ndarray
 cdef Py_ssize_t MAX_ENTRIES = 256
 
@@ -40,11 +37,8 @@ cdef class Entry:
 
     cdef Executable executable
     cdef list bindings  # filled in by each trace
-    cdef long generation
 
     cdef inline bint is_fresh(self) except -1:
-        if self.generation != env.generation:
-            return False
         for binding in self.bindings:
             if not (<Binding>binding).holds():
                 return False
@@ -117,7 +111,7 @@ cdef class CompiledFunction:
             raise TypeError(f"static arguments must be hashable: {error}") from None
         if strided or entry is None or not entry.is_fresh():
             entry = Entry.__new__(Entry)
-            entry.bindings, entry.generation = [], env.generation
+            entry.bindings = []
             entry.executable = self._source.executable(structure, static, entry.bindings, strided)
             # Stale entries go at once, since they keep arrays read-only.
             kept = [pair for pair in list(self.entries.items()) if (<Entry>pair[1]).is_fresh()]
@@ -148,9 +142,9 @@ cdef class CompiledFunction:
 
 cdef inline bint _is_plain(PyObject* argument) noexcept:
     cdef void* kind = argument.ob_type
-    return (
-        kind == <void*>ndarray or kind == <void*>Tensor or kind == <void*>float or kind == <void*>int
-    )
+    if kind == <void*>ndarray or kind == <void*>Tensor:
+        return True
+    return kind == <void*>float or kind == <void*>int
 
 
 cdef inline object _run(Entry entry, PyObject** arguments, Py_ssize_t count, object out):

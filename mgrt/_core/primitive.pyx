@@ -143,7 +143,8 @@ cdef class Elementwise(Primitive):
     """A primitive that works element by element, and is also its own public function.
 
     `promote(*operand_types)` gives the dtypes to cast the operands to, and the result's. The type
-    of a weak operand is the class bool, int or float.
+    of a weak operand is the class bool, int or float. On weak operands alone, `apply` gives a weak
+    result, and a call gives an array.
     """
 
     cdef void* vectorcall
@@ -252,7 +253,9 @@ cdef object _call_elementwise(
     if not traced:
         return run_elementwise(primitive, arguments, count)
     cdef tuple operands = tuple([<object>arguments[position] for position in range(count)])
-    return primitive.trace(graph_of(operands), operands, ())
+    cdef Var result = primitive.trace(graph_of(operands), operands, ())
+    result.is_weak, result._size = False, None
+    return result
 
 
 @cython.final

@@ -15,6 +15,7 @@ from mgrt._core.graph cimport Block, Graph, Value
 from mgrt._core.guards cimport Size, as_dim
 
 from mgrt._core.aliasing import Layout
+from mgrt._core.array import set_traced_type
 from mgrt._core.errors import GraphError
 from mgrt._core.graph import Constant, located, primitives
 from mgrt._core.guards import TraceError
@@ -135,6 +136,8 @@ cdef class Var(Array):
             raise GraphError(located(f"cannot write {value.dtype} into {self.held.dtype}"))
         self.graph.check_visible(value)
         self.graph.check_visible(self.read())
+        if _same_view(self, new):
+            return  # as at the end of `x[i] += y`, which has already written to the view
         if value.dims != self.held.dims:
             (value,) = self.graph.insert(primitives["broadcast"], (value,), (self.held.dims,))
         _write(self, value)
@@ -154,6 +157,9 @@ cdef class Var(Array):
     def _view(self, primitive, tuple attributes not None) -> Var:
         """A Var that aliases this one through a primitive that has a `write_back`."""
         return new_view(self, primitive, attributes)
+
+
+set_traced_type(Var)
 
 
 cdef object _no_value(str wanted):
@@ -221,6 +227,17 @@ cdef bint _regroups(Var view) except -1:
     return len(merged) > 1 and merged != [dim for dim in view.held.dims if dim != 1]
 
 
+cdef bint _same_view(Var one, Var other) except -1:
+    """Whether two Vars come from one by the same steps, and the first can be written."""
+    while one._read_only is None and one is not other:
+        if one.parent is None or other.parent is None or one.primitive.write_back is None:
+            return False
+        if one.primitive is not other.primitive or one.attributes != other.attributes:
+            return False
+        one, other = one.parent, other.parent
+    return one is other and all([(<Var>var)._read_only is None for var in _lineage(one)])
+
+
 cdef bint _is_current(Var view) except -1:
     cdef Block block = view.held.op.block
     return view.derived_from is view.parent.held and (block is None or block.entered)
@@ -246,8 +263,6 @@ cdef int _write(Var var, Value value) except -1:
             raise TraceError(located(f"cannot write to {view._read_only}"))
         if view.parent is not None and view.primitive.write_back is None:
             raise TraceError(located(f"cannot write through a {view.primitive.name}"))
-    if value is var.read():
-        return 0  # as at the end of `x[i] += y`, which has already written to the view
     cdef list written = []
     for view in reversed(lineage[1:]):
         written.append(value)

@@ -14,11 +14,11 @@ from mgrt._core.dispatch import CompiledFunction, NeedsStrides
 from mgrt._core.errors import GraphError
 from mgrt._core.executable import Executable
 from mgrt._core.graph import Graph
-from mgrt._core.node import CompNode
+from mgrt._core.node import CompNode, as_node
 from mgrt._core.program import Results
 from mgrt._core.trees import flatten, unflatten
-from mgrt._core.var import Var, as_var, current_graph
-from mgrt.ops.arguments import Device, as_node, copied
+from mgrt._core.var import Var, as_var, graph_of
+from mgrt.ops.arguments import Device, copied
 from mgrt.transforms.captures import CapturingGraph
 from mgrt.transforms.freezing import Freezer
 from mgrt.transforms.options import GraphOptions
@@ -30,7 +30,11 @@ Static = tuple[tuple[int | str, Any], ...]
 
 @overload
 def compile(
-    fn: Function, *, device: Device = None, static_argnames: str | Iterable[str] = (), **options: Any
+    fn: Function,
+    *,
+    device: Device = None,
+    static_argnames: str | Iterable[str] = (),
+    **options: Any,
 ) -> CompiledFunction: ...
 
 
@@ -58,7 +62,9 @@ def compile(
     if not callable(fn):
         raise TypeError(f"compile takes a function, got {type(fn).__name__}")
     names = frozenset([static_argnames] if isinstance(static_argnames, str) else static_argnames)
-    return Source(fn, as_node(device), names, GraphOptions(**options)).compiled()
+    return Source(
+        fn, None if device is None else as_node(device), names, GraphOptions(**options)
+    ).compiled()
 
 
 def _parameters(function: Function) -> list[inspect.Parameter]:
@@ -131,7 +137,11 @@ class Source:
         """Serves the calls of one structure (None: flat) and one set of static arguments."""
         tracer = _Tracer(self, structure, static, watched, strided)
         return Executable(
-            tracer, node=self.node, options=self.options, graph=lambda: tracer.graph, strided=strided
+            tracer,
+            node=self.node,
+            options=self.options,
+            graph=lambda: tracer.graph,
+            strided=strided,
         )
 
     def inline(self, graph: Graph, arguments: list[Any], keywords: dict[str, Any], out: Any) -> Any:
@@ -166,15 +176,16 @@ class _Tracer:
         # Imported here, as it is slow to import and many programs only load models.
         from mgrt.transforms.staleness import watching
 
-        graph, source = current_graph(), self.source
+        graph, source = graph_of(leaves), self.source
         assert isinstance(graph, CapturingGraph)
         nested = (list(leaves), {}) if self.structure is None else unflatten(self.structure, leaves)
         arguments, keywords = nested[0], nested[1] or {}
         for place, value in self.static:
             (arguments if isinstance(place, int) else keywords)[place] = value
-        leading, results = source.leading(), []  # type: list[Any], list[Any]
+        leading = source.leading()
+        results: list[Any] = []
         given = [*leading, *(value for _, value in self.static)]
-        with watching(source.function, given, graph, self.freezer, self.watched):
+        with graph.tracing(), watching(source.function, given, graph, self.freezer, self.watched):
             structure = flatten(source.function(*leading, *arguments, **keywords), results)
             results = [as_var(result, graph) for result in results]
             for result in results:

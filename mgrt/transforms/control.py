@@ -112,7 +112,9 @@ def _join(graph: Graph, predicate: Value, branches: list[_Branch]) -> Any:
             raise branch.error  # there is no output for the failure to stand in for
     outlines = [unflatten(each.structure, (0,) * len(each.results)) for each in sound]
     if outlines[0] != outlines[-1]:
-        raise TraceError(located(f"cond: one branch returns {outlines[0]}, the other {outlines[1]}"))
+        raise TraceError(
+            located(f"cond: one branch returns {outlines[0]}, the other {outlines[1]}")
+        )
     columns = list(zip(*(branch.results for branch in sound), strict=True))
     dtypes = [promote(*map(type_of, column)) for column in columns]
     finals: dict[int, list[Value]] = {}

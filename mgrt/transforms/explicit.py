@@ -6,15 +6,17 @@ import copy
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from mgrt._core.dtypes import as_dtype
 from mgrt._core.errors import GraphError
 from mgrt._core.executable import Executable, Port
 from mgrt._core.graph import Block, Operator, Value, located
 from mgrt._core.guards import SizeContext, TraceError, as_dim
+from mgrt._core.node import as_node
 from mgrt._core.sizes import Expr, symbol
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, as_var, graph_of
 from mgrt.kernel import Dim
-from mgrt.ops.arguments import Device, DTypeLike, as_dtype, as_node
+from mgrt.ops.arguments import Device, DTypeLike
 from mgrt.transforms.captures import CapturingGraph
 from mgrt.transforms.options import GraphOptions
 from mgrt.transforms.replay import Replay, needed_operators
@@ -34,7 +36,7 @@ class Graph(CapturingGraph):
         """A new input. A str or None in `shape` is a run-time size; equal names are equal sizes."""
         if name in self._inputs:
             raise GraphError(f"the graph already has an input named {name!r}")
-        node = as_node(device)
+        node = None if device is None else as_node(device)
         if node is not None and self.device not in (None, node):
             raise GraphError(f"the input {name!r} is on {node}, but the graph is on {self.device}")
         dims = tuple(_dim(size, f"{name}.shape[{axis}]") for axis, size in enumerate(shape))

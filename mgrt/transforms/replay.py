@@ -77,6 +77,7 @@ class Replay:
     def _check_assumptions(self, op: Operator) -> None:
         for dim in op.assumptions:
             if not self.graph.sizes.require(substitute(dim, self.sizes)):
-                given = ", ".join(sorted(f"{s} = {self.sizes[s]}" for s in dim.symbols))
+                now = {s: substitute(self.sizes[s], self.graph.sizes.hints) for s in dim.symbols}
+                given = ", ".join(sorted(f"{name} = {size}" for name, size in now.items()))
                 message = f"{op.primitive.name}: needs {dim} >= 0, but {given}"
                 raise GraphError(located(message, op))

@@ -37,8 +37,8 @@ _ATTRIBUTE_READS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"
 _GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME"}
 # Special methods run without being named. These few mention every attribute and compute nothing.
 _BOOKKEEPING = {
-    f"__{name}__"
-    for name in "init new post_init del repr str eq hash getstate setstate reduce replace".split()
+    *("__init__", "__new__", "__post_init__", "__del__", "__repr__", "__str__", "__eq__"),
+    *("__hash__", "__getstate__", "__setstate__", "__reduce__", "__replace__"),
 }
 _WRAPPER_FIELDS: dict[Any, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),

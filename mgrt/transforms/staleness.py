@@ -23,7 +23,11 @@ from mgrt.transforms.scanning import PLAIN_TYPES, Scan
 
 @contextmanager
 def watching(
-    function: Any, static: list[Any], graph: CapturingGraph, freezer: Freezer, watched: list[Binding]
+    function: Any,
+    static: list[Any],
+    graph: CapturingGraph,
+    freezer: Freezer,
+    watched: list[Binding],
 ) -> Iterator[None]:
     """Surrounds one trace. Freezes the arrays that it may read, and fills `watched`."""
     before = Scan(function, static)
@@ -52,7 +56,9 @@ def watching(
 
 
 def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, PLAIN_TYPES)
+    return (
+        all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, PLAIN_TYPES)
+    )
 
 
 def _refuse_lost_update(binding: Binding) -> None:

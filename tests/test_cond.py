@@ -1,0 +1,103 @@
+"""`mgrt.cond`, eagerly and compiled."""
+
+import numpy as np
+import pytest
+
+import mgrt
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def prepare(request):
+    return mgrt.compile if request.param == "compiled" else lambda function: function
+
+
+def test_nested_branches_with_nested_results(prepare, device):
+    @prepare
+    def classify(x):
+        def positive(x):
+            return mgrt.cond(
+                x.sum() > 10, lambda: {"y": x * 100, "z": -x}, lambda: {"z": x, "y": x}
+            )
+
+        return mgrt.cond(x[0] > 0, positive, lambda x: {"y": x * 0, "z": x + x}, x)
+
+    for x, y, z in [(20, 2000, -20), (2, 2, 2), (-3, 0, -6)]:
+        result = classify(mgrt.asarray([x], device=device))
+        assert (int(result["y"][0]), int(result["z"][0])) == (y, z)
+
+
+def test_only_the_taken_branch_writes(prepare, device):
+    counts = mgrt.zeros(3, device=device)
+
+    @prepare
+    def count(x):
+        tail = counts[1:]
+
+        def large():
+            tail[0] += 1
+            mgrt.cond(x > 10, lambda: mgrt.add_update(tail[1], x), lambda: x)
+
+        def small():
+            x[...] = -1
+            counts[0] += 1
+
+        mgrt.cond(x > 1, large, small)
+        return tail + x
+
+    results = [count(mgrt.asarray(x, device=device)).numpy().tolist() for x in (0.0, 5.0, 20.0)]
+    assert results == [[-1, -1], [6, 5], [22, 40]]
+    assert counts.numpy().tolist() == [1, 2, 20]
+
+
+def test_results_alias_nothing(prepare):
+    @prepare
+    def pick(x):
+        y = mgrt.cond(x[0] > 0, lambda: x, lambda: -x)
+        y += 1
+        return y - x
+
+    assert pick(mgrt.ones(1)).numpy().tolist() == [1]
+
+
+def test_a_branch_that_does_not_suit_the_shapes_raises_only_if_taken(prepare):
+    @prepare
+    def project(flag, x):
+        return mgrt.cond(flag, lambda: (x @ np.ones((3, 2), np.float32))[0], lambda: x[0, :2])
+
+    assert project(True, mgrt.ones((1, 3))).numpy().tolist() == [3, 3]
+    assert project(False, mgrt.ones((1, 4))).numpy().tolist() == [1, 1]
+    with pytest.raises(mgrt.GraphError, match="matmul"):
+        project(True, mgrt.ones((1, 4)))
+
+
+def test_a_number_takes_the_dtype_of_the_other_branch():
+    clamp = mgrt.compile(lambda x: mgrt.cond(x > 1, lambda: 1, lambda: x))
+    assert [(y.dtype, y) for y in map(clamp, np.float32([0.5, 3]))] == [("f4", 0.5), ("f4", 1)]
+
+
+def test_a_constant_predicate_traces_one_branch():
+    for pred in (True, np.array([2]), mgrt.constant(mgrt.ones(()))):
+        first = mgrt.compile(lambda x, pred=pred: mgrt.cond(pred, mgrt.negative, pytest.fail, x))
+        assert first(np.ones(1)).tolist() == [-1]
+
+
+def leak(x):
+    inside = []
+    mgrt.cond(x[0] > 0, lambda: inside.append(x * 3), lambda: None)
+    return inside[0] + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: mgrt.cond(x > 0, lambda: x, lambda: x), "one element"),
+        (lambda x: mgrt.cond(x[0] > 0, lambda: x, lambda: x[1:]), "one branch gives"),
+        (lambda x: mgrt.cond(x[0] > 0, lambda: x, lambda: x > 0), "one branch gives"),
+        (lambda x: mgrt.cond(x[0] > 0, lambda: x, lambda: (x, x)), "one branch returns"),
+        (lambda x: mgrt.cond(x[0] > 0, lambda: x, lambda: x if x[1] else -x), "cannot branch"),
+        (leak, "inside a branch"),
+    ],
+)
+def test_misuse(function, message):
+    with pytest.raises(mgrt.GraphError, match=message):
+        mgrt.compile(function)(np.ones(2))
