@@ -254,7 +254,7 @@ def test_external_data_beside_the_model_loads(tmp_path):
     with pytest.raises(mgrt.ModelError, match="load the model by its path"):
         mgrt.load(path.read_bytes())
     (tmp_path / "w.bin").write_bytes(WEIGHTS.tobytes())
-    with pytest.raises(mgrt.ModelError, match=r"'w'.*w\.bin is truncated"):
+    with pytest.raises(mgrt.ModelError, match=r"w\.bin, which may be truncated; at 'w'"):
         mgrt.load(path)
     (tmp_path / "w.bin").unlink()
     with pytest.raises(mgrt.ModelError, match=r"'w\.bin' is missing"):

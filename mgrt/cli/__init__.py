@@ -12,6 +12,9 @@ from mgrt.cli import bench, run
 FAILURE = 1
 INTERRUPTED = 130
 
+# What a bad file, input or installation raises. Anything else is a bug, and keeps its traceback.
+_USER_ERRORS = (Error, OSError, ValueError, TypeError, IndexError, MemoryError, ModuleNotFoundError)
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command line, and returns its exit code."""
@@ -27,9 +30,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_intermixed_args(words[1:])
     try:
         command.execute(options)
-    except (Error, OSError, ValueError, TypeError, IndexError, ModuleNotFoundError) as error:
-        named = isinstance(error, OSError) and error.filename
-        message = f"{error.filename}: {error.strerror}" if named else error
+    except _USER_ERRORS as error:
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
         print(f"mgrt: error: {message}", file=sys.stderr)
         return FAILURE
     except KeyboardInterrupt:

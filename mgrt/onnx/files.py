@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from mgrt._core.errors import ModelError
 
@@ -67,7 +67,7 @@ def read_external(tensor: onnx.TensorProto, nbytes: int, model_path: Path | None
     if length != nbytes:
         raise ModelError(f"its shape needs {nbytes} bytes, but its external data has {length}")
     if not 0 <= offset <= path.stat().st_size - nbytes:
-        raise ModelError(f"{path} is truncated: it has no {nbytes} bytes at offset {offset}")
+        raise ModelError(f"its data lies outside {path}, which may be truncated")
     with path.open("rb") as file:
         file.seek(offset)
         return file.read(nbytes)

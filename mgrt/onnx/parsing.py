@@ -65,18 +65,24 @@ class _Parser:
     def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
         self.path = path
         self.opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
-        # The names of the nodes that were refused, by operator and reason.
+        # The names of what was refused, by operator and reason.
         self.refusals: dict[tuple[str, str], list[str]] = defaultdict(list)
 
     def parse_graph(self, graph: onnx.GraphProto, outer: ChainMap[str, None]) -> Subgraph:
         if graph.sparse_initializer:
             raise ModelError("sparse initializers are not supported")
-        weights: dict[str, Edge] = {
-            tensor.name: Constant(read_tensor(tensor, self.path)) for tensor in graph.initializer
-        }
+        weights: dict[str, Edge] = {}
+        for tensor in graph.initializer:
+            try:
+                weights[tensor.name] = Constant(read_tensor(tensor, self.path))
+            except ModelError as error:
+                self.refusals["initializers", str(error)].append(repr(tensor.name))
+        defined = outer.new_child(dict.fromkeys(tensor.name for tensor in graph.initializer))
         # Old exporters list the weights among the inputs too.
         inputs = tuple(info.name for info in graph.input if info.name not in weights)
-        defined = outer.new_child(dict.fromkeys([*inputs, *weights]))
+        if len(set(inputs)) < len(inputs):
+            raise ModelError(f"two inputs have the same name: {inputs}")
+        defined.update(dict.fromkeys(inputs))
         nodes = []
         for position, proto in enumerate(graph.node):
             name = f"node {proto.name!r}" if proto.name else f"node #{position}"
@@ -153,7 +159,7 @@ class _Parser:
         formal, attributes = schema.attributes, {}
         for attribute in proto.attribute:
             name = attribute.name
-            if name not in formal or formal[name].type.value != attribute.type:
+            if name not in formal or int(formal[name].type) != attribute.type:
                 raise ModelError(f"the opset has no attribute {name!r} of this type")
             if attribute.type not in readers:
                 raise ModelError(f"the attribute {name!r} is not supported")

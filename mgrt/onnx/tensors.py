@@ -44,16 +44,16 @@ def read_dtype(code: int) -> np.dtype:
 
 def read_tensor(tensor: TensorProto, model_path: Path | None) -> np.ndarray:
     """A tensor's elements, from the proto or from a file beside the model."""
+    dtype, shape = read_dtype(tensor.data_type), tuple(tensor.dims)
+    if min(shape, default=0) < 0:
+        raise ModelError(f"the shape {shape} has a negative size")
     try:
-        dtype, shape = read_dtype(tensor.data_type), tuple(tensor.dims)
-        if min(shape, default=0) < 0:
-            raise ModelError(f"its shape {shape} has a negative size")
         if tensor.data_location != TensorProto.EXTERNAL:
             return onnx.numpy_helper.to_array(tensor)
         data = read_external(tensor, math.prod(shape) * dtype.itemsize, model_path)
         return np.frombuffer(data, dtype).reshape(shape)
     except (ValueError, OSError) as error:
-        raise ModelError(f"cannot read the tensor {tensor.name!r}: {error}") from None
+        raise ModelError(f"cannot read the tensor: {error}") from None
 
 
 def read_port(info: onnx.ValueInfoProto) -> Port:

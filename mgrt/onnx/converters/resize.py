@@ -66,13 +66,13 @@ class _Stretch(NamedTuple):
         return cls(old, old * up // down, up, down)
 
     @property
-    def whole_factor(self) -> int | None:
-        """The scale, if it is the same whole number at every run-time size."""
+    def whole_factor(self) -> int:
+        """The scale, if it is the same whole number at every run-time size; else 0."""
         factor = self.up // size_max(self.down, 1)
-        if not isinstance(factor, int) or factor == 0:
-            return None
+        if not isinstance(factor, int):
+            return 0
         rest = self.up - factor * self.down
-        return factor if isinstance(rest, int) and rest == 0 else None
+        return factor if isinstance(rest, int) and rest == 0 else 0
 
     def sources(self, transformation: Transformation) -> tuple[Var, Length]:
         """Where each new element lies among the old, as numerators and their denominator."""
