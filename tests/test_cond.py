@@ -26,6 +26,7 @@ def test_nested_branches_with_nested_results(prepare, device):
         assert (int(result["y"][0]), int(result["z"][0])) == (y, z)
 
 
+@pytest.mark.gpu_sample
 def test_only_the_taken_branch_writes(prepare, device):
     counts = mgrt.zeros(3, device=device)
 

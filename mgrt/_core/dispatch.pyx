@@ -19,7 +19,7 @@ from mgrt._core.graph cimport typed_key
 from mgrt._core.tensor cimport Tensor
 from mgrt._core.trees cimport flatten, unflatten
 from mgrt._core.var cimport graph_of
-from mgrt._core.vectorcall cimport enable_vectorcall, positional_count
+from mgrt._core.vectorcall cimport call_by_vector, enable_vectorcall, positional_count
 
 from mgrt._core.guards import TraceError
 
@@ -66,6 +66,9 @@ cdef class CompiledFunction:
         self._source, self.skipped, self.entries = source, is_method, {}
         self.static_positions, self.static_names = source.static_positions, source.static_names
         enable_vectorcall(self, &self.vectorcall, _call)
+
+    def __call__(self, /, *arguments, **keywords):
+        return call_by_vector(self, arguments, <PyObject*>keywords)
 
     def __get__(self, instance, owner):
         return self if instance is None else MethodType(self._source.bind(instance), instance)

@@ -32,7 +32,7 @@ cdef Py_ssize_t SMALL_CONSTANT = 64
 cdef object graph_ids = count()
 
 # Every primitive, by name. `primitive.Primitive` adds itself.
-primitives = {}
+primitives: dict = {}
 
 
 cdef class Constant:

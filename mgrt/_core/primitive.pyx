@@ -14,7 +14,7 @@ from mgrt._core.graph cimport Block, Graph, Operator, Value, typed_key
 from mgrt._core.guards cimport Size, SizeContext, as_dim
 from mgrt._core.tensor cimport Tensor, as_tensor
 from mgrt._core.var cimport Var, as_var, converted, graph_of, new_var, new_view
-from mgrt._core.vectorcall cimport enable_vectorcall, positional_count
+from mgrt._core.vectorcall cimport call_by_vector, enable_vectorcall, positional_count
 
 from mgrt._core.errors import GraphError
 from mgrt._core.graph import blame, primitives
@@ -158,6 +158,9 @@ cdef class Elementwise(Primitive):
         self.arity, self.promote, self.promotions = arity, promote, {}
         self.__name__ = self.__qualname__ = name
         enable_vectorcall(self, &self.vectorcall, _call_elementwise)
+
+    def __call__(self, *operands):
+        return call_by_vector(self, operands, NULL)
 
     def __reduce__(self):
         return _named, (self.name,)

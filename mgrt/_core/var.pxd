@@ -14,10 +14,11 @@ cdef class Var(Array):
     cdef Block home             # the block that it was made in
     cdef bint is_weak
     cdef object number          # the Python number, if it is a literal one
-    cdef public object _size    # an int or Size, if it is a Python int that can serve as one
-    cdef public object _strides  # those of the Tensor that it stands for; None if derived
-    cdef public str _read_only  # what it is, if it cannot be written
-    cdef readonly bint _assumed_contiguous  # a reshape was taken to be a view of this root
+
+    cdef public object _size       # an int or Size, if it is a Python int that can serve as one
+    cdef public object _strides    # those of the Tensor that it stands for, if they are known
+    cdef public object _read_only  # None, or a phrase for what it is that cannot be written
+    cdef readonly bint _assumed_contiguous  # this root's strides decided whether a reshape aliases
 
     cdef Var parent             # None for a root
     cdef object primitive

@@ -17,6 +17,7 @@ cdef extern from *:
     }
     """
     void install_vectorcall "mgrt_enable_vectorcall" (object self, void** field, void* function)
+    object call_by_vector "PyVectorcall_Call" (object self, tuple arguments, PyObject* keywords)
     Py_ssize_t positional_count "PyVectorcall_NARGS" (size_t flags)
 
 

@@ -178,7 +178,9 @@ class _Tracer:
 
         graph, source = graph_of(leaves), self.source
         assert isinstance(graph, CapturingGraph)
-        nested = (list(leaves), {}) if self.structure is None else unflatten(self.structure, leaves)
+        nested: Any = (
+            (list(leaves), {}) if self.structure is None else unflatten(self.structure, leaves)
+        )
         arguments, keywords = nested[0], nested[1] or {}
         for place, value in self.static:
             (arguments if isinstance(place, int) else keywords)[place] = value

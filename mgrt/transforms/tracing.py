@@ -7,7 +7,7 @@ from typing import Any
 
 from mgrt._core.graph import Value
 from mgrt._core.guards import SizeContext, TraceError
-from mgrt._core.node import CompNode
+from mgrt._core.node import CompNode, as_node
 from mgrt._core.program import ArgumentSpec, Program, Results
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, as_var
@@ -32,7 +32,7 @@ def compile_function(
         if graph.entangled_spans():
             raise TraceError("the function captures other views of a Tensor each time it is traced")
     try:
-        return compile_graph(traced, graph.device or CompNode("cpu"), options or GraphOptions())
+        return compile_graph(traced, graph.device or as_node("cpu"), options or GraphOptions())
     finally:
         graph.finished = True
 
