@@ -36,6 +36,7 @@ def fold_constants(flow: Flow) -> None:
                     node.primitive, node.inputs, node.attributes = CONSTANT, [], (constant,)
                     node.predicate = None
                     known[node] = _Known(constant)
+    flow.prune()
 
 
 class _Known:

@@ -79,15 +79,12 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
 
 
 def _simplify(flow: Flow, backend: Backend, optimize: bool) -> None:
-    passes: list[rewrites.Rewrite] = []
     if optimize:
         fold_constants(flow)
-        passes += [rewrites.square_by_multiplying, rewrites.contract_multiply_add]
-        passes += [rewrites.drop_idle_taps]
+        rewrites.apply_rewrites(flow, rewrites.SIMPLIFICATIONS)
+        fold_constants(flow)
     if backend.copies_padding:
-        passes += [rewrites.copy_padding]
-    flow.prune()
-    rewrites.apply_rewrites(flow, passes)
+        rewrites.apply_rewrites(flow, [rewrites.copy_padding])
 
 
 def _place_inputs(flow: Flow, traced: Traced) -> dict[Node, Placement]:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mgrt._core.graph import Constant
-from mgrt._core.primitive import CONSTANT
+from mgrt._core.primitive import CONSTANT, cast
 from mgrt.compiler.flow import Flow, Node
 from mgrt.kernel import scalar
 from mgrt.ops.primitives import elementwise
-from mgrt.ops.primitives.contractions import Window, convolution
-from mgrt.ops.primitives.movement import pad
-from mgrt.ops.primitives.views import strided_slice
+from mgrt.ops.primitives.contractions import Window, convolution, matmul
+from mgrt.ops.primitives.movement import pad, take
+from mgrt.ops.primitives.views import reshape, strided_slice
 
 # Takes a node and the test of whether a node is needed by nothing but its one reader.
 Rewrite = Callable[[Node, Callable[[Node], bool]], Iterator[Node]]
@@ -63,6 +64,38 @@ def contract_multiply_add(node: Node, is_private: Callable[[Node], bool]) -> Ite
     yield from ()
 
 
+def look_up_one_hot(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:
+    """(ids == arange(k)) @ w = w[ids], or zeros where an id is out of range, if w is finite."""
+    if node.primitive is not matmul or node.inputs[0].primitive is not cast:
+        return
+    (test,), table = node.inputs[0].inputs, node.inputs[1]
+    if test.primitive is not elementwise.equal or table.primitive is not CONSTANT:
+        return
+    ids, classes = sorted(test.inputs, key=lambda operand: operand.primitive is CONSTANT)
+    count = table.dims[0]
+    if not (
+        classes.primitive is CONSTANT
+        and ids.dtype.kind in "iu"
+        and (ids.dims, len(table.dims)) == ((*node.dims[:-1], 1), 2)
+        and classes.dims[-1:] == (count,)
+        and np.array_equal(classes.attributes[0].array.reshape(-1), np.arange(count))
+        and np.isfinite(table.attributes[0].array).all()
+    ):
+        return
+    # Unsigned, a negative id is too large as well; all of those take an added row of zeros.
+    wide = replace(ids.copy(node.predicate), attributes=(scalar.UINT64,), dtype=scalar.UINT64)
+    last, zero = _number(count, wide.dtype), _number(0, table.dtype)
+    clamped = wide.derive(elementwise.minimum, [wide, last])
+    rows = wide.derive(reshape, [clamped], (node.dims[:-1],), node.dims[:-1])
+    longer = node.derive(pad, [table, zero], ((0, 0), (1, 0)), (count + 1, table.dims[1]))
+    node.primitive, node.inputs, node.attributes = take, [longer, rows], (0,)
+    yield from (wide, last, zero, clamped, rows, longer)
+
+
+def _number(value: int, dtype: np.dtype) -> Node:
+    return Node(CONSTANT, [], (Constant(np.array(value, dtype)),), (), dtype)
+
+
 def drop_idle_taps(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:
     """A convolution does without the taps at its window's ends that only ever see padding."""
     if node.primitive is not convolution:
@@ -98,9 +131,17 @@ def copy_padding(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Nod
     if is_depthwise or all(amount == 0 for amount in window.before + window.after):
         return
     before, after = (0, 0, *window.before), (0, 0, *window.after)
-    zero = Node(CONSTANT, [], (Constant(np.zeros((), x.dtype)),), (), x.dtype)
+    zero = _number(0, x.dtype)
     dims = tuple(map(sum, zip(before, x.dims, after, strict=True)))
     node.inputs = [node.derive(pad, [x, zero], (before, after), dims), weights]
     none = (0,) * len(window.before)
     node.attributes = (Window(window.strides, window.dilations, none, none), groups)
     yield from (zero, node.inputs[0])
+
+
+SIMPLIFICATIONS: list[Rewrite] = [
+    square_by_multiplying,
+    contract_multiply_add,
+    look_up_one_hot,
+    drop_idle_taps,
+]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -72,40 +72,45 @@ def is_packable_now(operand: Scalar) -> bool:
     return buffer.constant is not None and not guards and all(type(n) is int for n in numbers)
 
 
+def strided_view(operand: Scalar, axes: Sequence[Expr]) -> tuple[Constant, np.ndarray, Hashable]:
+    """The constant that a packable load reads, what it reads as an array, and a key for that."""
+    buffer, position, _ = operand.attribute
+    start = substitute(position, dict.fromkeys(axes, 0))
+    shape = tuple(map(extent_of, axes))
+    strides = tuple(coefficient(position, axis) * operand.dtype.itemsize for axis in axes)
+    view = as_strided(buffer.constant.array.reshape(-1)[start:], shape, strides)
+    return buffer.constant, view, (start, shape, strides)
+
+
 def _packed_constant(
     operand: Scalar, order: Sequence[Run], blocks: Mapping[Run, int]
 ) -> Constant | None:
     if not is_packable_now(operand):
         return None
-    buffer, position, _ = operand.attribute
-    start = substitute(position, dict.fromkeys(operand.axes, 0))
-    view = tuple(tuple((extent_of(a), coefficient(position, a)) for a in run) for run in order)
+    source, view, view_key = strided_view(operand, [axis for run in order for axis in run])
+    extents = tuple(extent_of(merged_axis(run)) for run in order)
     cuts = tuple((order.index(run), length) for run, length in blocks.items())
-    key = ("packed", start, view, cuts)
-    derived = buffer.constant.derived
-    if key not in derived:
-        derived[key] = Constant(_rearrange(buffer.constant.array.reshape(-1)[start:], view, cuts))
-    packed: Constant = derived[key]
+    key = (view_key, extents, cuts)
+    if key not in source.derived:
+        source.derived[key] = Constant(_in_blocks(view.reshape(extents), dict(cuts)))
+        _zero_denormals(source.derived[key].tensor.numpy())
+    packed: Constant = source.derived[key]
     return packed
 
 
-def _rearrange(
-    flat: np.ndarray,
-    view: tuple[tuple[tuple[int, int], ...], ...],
-    cuts: tuple[tuple[int, int], ...],
-) -> np.ndarray:
-    """`view` has an (extent, stride) for each axis of each run, and `cuts` a (run, length)."""
-    shape = [extent for run in view for extent, _ in run]
-    strides = [step * flat.itemsize for run in view for _, step in run]
-    extents = [int(np.prod([extent for extent, _ in run])) for run in view]
-    lengths = [dict(cuts).get(run, 1) for run in range(len(view))]
-    counts = [-(-extent // length) for extent, length in zip(extents, lengths, strict=True)]
-
-    whole = np.zeros(np.multiply(counts, lengths), flat.dtype)
-    whole[tuple(map(slice, extents))] = as_strided(flat, shape, strides).reshape(extents)
-    if whole.dtype.kind == "f" and whole.itemsize >= 4:
-        # Each denormal weight would cost a hundred cycles at every use.
-        whole[np.abs(whole) < np.finfo(whole.dtype).tiny] = 0
-    split = whole.reshape([n for pair in zip(counts, lengths, strict=True) for n in pair])
-    inner = [2 * run + 1 for run, _ in cuts]
+def _in_blocks(array: np.ndarray, blocks: dict[int, int]) -> np.ndarray:
+    """The array with some axes cut into blocks, and the positions within those moved last."""
+    lengths = [blocks.get(axis, 1) for axis in range(array.ndim)]
+    padding = [(0, -extent % n) for extent, n in zip(array.shape, lengths, strict=True)]
+    if any(after for _, after in padding):
+        array = np.pad(array, padding)
+    pairs = ((extent // n, n) for extent, n in zip(array.shape, lengths, strict=True))
+    split = array.reshape([n for pair in pairs for n in pair])
+    inner = [2 * axis + 1 for axis in blocks]
     return split.transpose([axis for axis in range(split.ndim) if axis not in inner] + inner)
+
+
+def _zero_denormals(weights: np.ndarray) -> None:
+    """Each would cost some processors a hundred cycles at every use."""
+    if weights.dtype in (scalar.FLOAT32, scalar.FLOAT64):
+        weights[np.abs(weights) < np.finfo(weights.dtype).tiny] = 0

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mgrt._core.node import CompNode, Kernel
-from mgrt.backends.cpu import jit, products, sweeps
+from mgrt.backends.cpu import jit, products, sweeps, toom_cook
 from mgrt.backends.cpu.kernels import write_kernel
 from mgrt.backends.cpu.target import Target, current_target
 from mgrt.kernel.loops import Nest, Rendered
@@ -26,7 +26,9 @@ class CpuBackend:
         self.fingerprint = f"{jit.VERSION} {target}"
 
     def prepare(self, nest: Nest) -> list[Nest]:
-        return products.prepare(nest, self.target) or sweeps.prepare(nest)
+        parts = toom_cook.transform(nest, self.target.lanes(4))
+        laid_out = (products.prepare(part, self.target) or sweeps.prepare(part) for part in parts)
+        return [nest for nests in laid_out for nest in nests]
 
     def render(self, nest: Nest) -> Rendered:
         schedule = products.schedule(nest, self.target) or sweeps.schedule(nest, self.target)

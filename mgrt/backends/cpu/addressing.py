@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from itertools import product as combinations
-from math import prod
+from math import inf, prod
 
 from mgrt._core import sizes
 from mgrt._core.sizes import Expr, coefficient, extent_of, nonnegative, substitute, symbols_of
@@ -18,7 +18,7 @@ from mgrt.kernel.scalar import BOOL, Buffer, Guards
 # The variables that count through a vector; the last varies fastest.
 Lanes = tuple[Expr, ...]
 
-ZEROS = "@zeros = internal constant [512 x i8] zeroinitializer, align 64"
+ZEROS = "@zeros = internal constant [8192 x i8] zeroinitializer, align 64"
 SHORTEST_RUN = 4  # shorter runs of consecutive elements are not worth an access each
 MAX_SPAN = 4  # vectors to load and pick from, rather than gather
 
@@ -49,6 +49,17 @@ def spread(dim: Dim, lanes: Lanes) -> tuple[Dim, list[int] | None]:
 
 def _used(lanes: Lanes, dims: Sequence[Dim]) -> Lanes:
     return tuple(lane for lane in lanes if any(lane in symbols_of(dim) for dim in dims))
+
+
+def _unit_stride_last(lanes: Lanes, position: Dim) -> Lanes:
+    return tuple(sorted(lanes, key=lambda lane: coefficient(position, lane) == 1))
+
+
+def _picks(source: Lanes, target: Lanes) -> list[int]:
+    """The shuffle from a vector over some lane variables to one over these, or more, reordered."""
+    kept = [target.index(lane) for lane in source]
+    numbers = {values: number for number, values in enumerate(lane_values(source))}
+    return [numbers[tuple(values[k] for k in kept)] for values in lane_values(target)]
 
 
 class Addressing:
@@ -168,13 +179,10 @@ class Addressing:
         elif offset is not None and offset.width > 1:
             value = self._gather(buffer, position, guards, lanes, offset)
         else:
-            used = _used(lanes, (position, *guards))
+            used = _unit_stride_last(_used(lanes, (position, *guards)), position)
             value = self._load(buffer, position, guards, used, offset)
             if used:
-                kept = [lanes.index(lane) for lane in used]
-                picks = {values: pick for pick, values in enumerate(lane_values(used))}
-                every = (tuple(values[k] for k in kept) for values in lane_values(lanes))
-                value = function.shuffle([picks[values] for values in every], value)
+                value = function.shuffle(_picks(used, lanes), value)
         if buffer.dtype == BOOL:
             return function.binary("icmp ne", value, integer(0, element))
         return value
@@ -187,11 +195,9 @@ class Addressing:
         if guards is None:
             return Value("zeroinitializer", element, width)
         first, distances = spread(position, lanes)
-        if distances is None:
-            return self._gather(buffer, position, guards, lanes, offset)
-        least = min(distances)
-        picks = [distance - least for distance in distances]
-        span, varies = max(picks) + 1, bool(_used(lanes, guards))
+        least = min(distances or [0])
+        picks = [distance - least for distance in distances or ()]
+        span, varies = max(picks, default=inf) + 1, bool(_used(lanes, guards))
         if span > width and _has_runs(position, lanes):
             parts = [
                 self._load(buffer, *part, lanes[1:], offset)
@@ -201,7 +207,7 @@ class Addressing:
         if span > MAX_SPAN * width or (varies and len(set(picks)) < width):
             return self._gather(buffer, position, guards, lanes, offset)
 
-        pointer, whole = self.pointer(buffer, first + least, offset), power_of_two_above(span)
+        pointer, whole = self.pointer(buffer, first + least, offset), _rounded(span, width)
         if not varies and guards:
             function.globals[ZEROS] = None
             pointer = function.select(self.mask(guards, ()), pointer, Value("@zeros", "ptr"))
@@ -259,10 +265,12 @@ class Addressing:
             return
         function, element, width = self.function, _stored_as(buffer), width_of(lanes)
         value = function.splat(function.convert("zext", value, element), width)
+        ordered = _unit_stride_last(lanes, position)
+        value, lanes = function.shuffle(_picks(lanes, ordered), value), ordered
         first, distances = spread(position, lanes)
         picks = [distance - min(distances) for distance in distances] if distances else []
         span = max(picks, default=0) + 1
-        if span != width and _has_runs(position, lanes):
+        if (span != width or distances is None) and _has_runs(position, lanes):
             part_width = width // extent_of(lanes[0])
             for number, part in enumerate(_parts(position, guards, lanes)):
                 taken = range(number * part_width, (number + 1) * part_width)
@@ -273,7 +281,7 @@ class Addressing:
                 name, "void", 1, value, *self._scattered(buffer, position, guards, lanes, None)
             )
         else:
-            pointer, whole = self.pointer(buffer, first + min(distances)), power_of_two_above(span)
+            pointer, whole = self.pointer(buffer, first + min(distances)), _rounded(span, width)
             order = [picks.index(element) if element in picks else 0 for element in range(whole)]
             value = function.shuffle(order, value)
             if width == 1 and guards:
@@ -286,6 +294,11 @@ class Addressing:
                 function.call(name, "void", 1, value, pointer, integer(1, "i32"), mask)
             else:
                 function.do(f"store {value}, {pointer}, align 1")
+
+
+def _rounded(span: int, width: int) -> int:
+    """The length of the vector through which to reach `span` elements."""
+    return span if span == width else power_of_two_above(span)
 
 
 def _stored_as(buffer: Buffer) -> str:

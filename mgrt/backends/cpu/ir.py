@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, zip_longest
 from typing import Any, NamedTuple
 
 ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
@@ -133,11 +133,13 @@ class Function:
         return self.pure(first.element, len(picks), instruction)
 
     def join(self, parts: Sequence[Value]) -> Value:
-        """A power of two of equal vectors, end to end."""
+        """Equal vectors, end to end."""
+        width = parts[0].width * len(parts)
         while len(parts) > 1:
             everything = range(2 * parts[0].width)
-            parts = [self.shuffle(everything, *parts[i : i + 2]) for i in range(0, len(parts), 2)]
-        return parts[0]
+            pairs = zip_longest(parts[::2], parts[1::2], fillvalue=parts[-1])
+            parts = [self.shuffle(everything, *pair) for pair in pairs]
+        return self.shuffle(range(width), parts[0])
 
     def binary(self, operation: str, left: Value, right: Value) -> Value:
         left, right = self.alike(left, right)

@@ -43,7 +43,7 @@ class Product(NamedTuple):
         return self.columns[-1]
 
 
-def _find(nest: Nest) -> Product | None:
+def find_product(nest: Nest) -> Product | None:
     if len(nest.reductions) != 1 or (pair := factors(node := nest.reductions[0])) is None:
         return None
     inputs, weights = pair
@@ -66,7 +66,7 @@ def _epilogue_length(nest: Nest) -> int:
 
 def prepare(nest: Nest, target: Target) -> list[Nest] | None:
     """Pack the weights into panels, `[columns / vector][terms][vector]`, unless they will do."""
-    found = _find(nest)
+    found = find_product(nest)
     if found is None:
         return None
     weights, column, lanes = found.weights, found.column, target.lanes(found.node.dtype.itemsize)
@@ -106,7 +106,7 @@ def _choose_split(nest: Nest, found: Product, columns: Run, terms: list[Run], la
 
 
 def schedule(nest: Nest, target: Target) -> Schedule | None:
-    found = _find(nest)
+    found = find_product(nest)
     if found is None:
         return None
     weights, column, lanes = found.weights, found.column, target.lanes(found.node.dtype.itemsize)
@@ -154,6 +154,8 @@ def _tiles(
 ) -> Iterator[tuple[Loop, Loop | None]]:
     """The tiles whose accumulators, weights and one input fit in the registers."""
     lanes = target.lanes(found.node.dtype.itemsize) // split
+    if not found.weights.attribute.buffer.padded and isinstance(extent_of(column), int):
+        lanes = min(lanes, power_of_two_above(extent_of(column)))
     most = ceil_div(typical(extent_of(column)), lanes)
     if row is None:
         for vectors in range(1, min(most, target.registers // 2) + 1):

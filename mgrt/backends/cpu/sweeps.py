@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product
+from mgrt.backends.cpu.addressing import SHORTEST_RUN
 from mgrt.backends.cpu.products import LATENCY_SLOTS, LONG_EPILOGUE
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule, power_of_two_above
 from mgrt.backends.cpu.target import Target
@@ -69,7 +70,7 @@ def schedule(nest: Nest, target: Target) -> Schedule:
     lanes = target.lanes(max((n.dtype.itemsize for n in floats or sized), default=4))
     lanes = min(lanes, 32)
     if not nest.reductions:
-        return Schedule(*_along(list(nest.axes), list(nest.axes), nest, lanes))
+        return _transposing(nest, lanes) or Schedule(*_along([], list(nest.axes), nest, lanes))
 
     rows = [axis for axis in nest.axes if any(axis in node.axes for node in nest.reductions)]
     others = [axis for axis in nest.axes if axis not in rows]
@@ -79,24 +80,44 @@ def schedule(nest: Nest, target: Target) -> Schedule:
     along_rows = [axis for axis in rows if _is_unit(position, axis)]
     long_terms = any(_length(axis) >= min(lanes // 2, 8) for axis in along_terms)
     is_window = bool(first.attribute.guards) and bool(rows)
-    if not rows or (
-        long_terms and not is_window and not _slides_along(position, along_rows, along_terms, lanes)
-    ):
+    long_rows = any(_length(axis) >= lanes for axis in along_rows)
+    if not rows or (long_terms and not is_window and not long_rows):
         return _across_terms(nest, rows, others, lanes, target)
     vector = max(along_rows, key=lambda axis: min(_length(axis), lanes), default=rows[-1])
     return _across_rows(nest, rows, others, vector, lanes, target)
 
 
-def _slides_along(position: Dim, rows: list[Expr], terms: list[Expr], lanes: int) -> bool:
-    """Whether consecutive results read consecutive elements, as under a filter with stride 1."""
-    return any(_length(axis) >= lanes for axis in rows)
+def _transposing(nest: Nest, lanes: int) -> Schedule | None:
+    """Vectors over two axes, if a load runs along another axis than the stores do."""
+    if len(nest.axes) < 2:
+        return None
+    *others, last = nest.axes
+    positions = (node.attribute.position for node in nest.nodes if node.op == "load")
+    across = (p for p in positions if coefficient(p, last) not in (0, 1, -1, None))
+    axis = next((a for p in across for a in others if coefficient(p, a) == 1), None)
+    if axis is None:
+        return None
+
+    def few(axis: Expr) -> int | None:
+        return _length(axis) if isinstance(extent_of(axis), int) and _length(axis) < 8 else None
+
+    # Each stored vector is picked out of a few loaded ones; unrolling uses their cache lines up.
+    stored = few(last) or _lanes_for(last, lanes)
+    loaded = few(axis) or (_lanes_for(axis, lanes) if few(last) else SHORTEST_RUN)
+    light = _operations([store.value for store in nest.stores]) < LONG_EPILOGUE
+    unroll = _unroll_for(axis, loaded, lanes // loaded if light else 1)
+    loops = [Loop(a) for a in others if a != axis] + [
+        Loop(axis, loaded, unroll),
+        Loop(last, stored),
+    ]
+    return Schedule(loops, (axis, last))
 
 
 def _along(
-    order: list[Expr], candidates: list[Expr], nest: Nest, lanes: int
+    outer: list[Expr], candidates: list[Expr], nest: Nest, lanes: int
 ) -> tuple[list[Loop], tuple[Expr, ...]]:
     """Loops with vectors along the last of the candidates, and the one before if that is short."""
-    loops = {axis: Loop(axis) for axis in order}
+    loops = {axis: Loop(axis) for axis in outer + candidates}
     most = min(max(UNROLLED_OPERATIONS // _operations([s.value for s in nest.stores]), 1), 4)
     for axis in reversed(candidates[-2:]):
         taken = _lanes_for(axis, lanes)
@@ -114,7 +135,7 @@ def _across_terms(
     nest: Nest, rows: list[Expr], others: list[Expr], lanes: int, target: Target
 ) -> Schedule:
     """Each vector holds consecutive terms of one result."""
-    loops, vector = _along(rows + others, others, nest, lanes)
+    loops, vector = _along(rows, others, nest, lanes)
     together = 1
     if rows and not others and len(nest.reductions) == 1:
         # Several results at once share the adding across lanes, and fill the epilogue's vectors.
