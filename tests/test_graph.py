@@ -8,9 +8,9 @@ import weakref
 
 import numpy as np
 import pytest
-from mgrt._core.primitive import Kind, Primitive
 
 import mgrt
+from mgrt._core.primitive import Kind, Primitive
 
 F32 = np.float32
 

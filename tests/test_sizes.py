@@ -4,10 +4,10 @@ import operator
 import random
 
 import pytest
-from mgrt._core.guards import SizeContext, as_dim, size_max, size_min
 
 from mgrt import GraphError
 from mgrt._core import sizes
+from mgrt._core.guards import SizeContext, as_dim, size_max, size_min
 
 N, M, K = sizes.symbol("n", 2), sizes.symbol("m"), sizes.symbol("k", None)
 ROW, COLUMN = sizes.axis("i", N), sizes.axis("j", 6)
