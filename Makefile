@@ -21,7 +21,7 @@ test-full: .venv/dev build
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(CYTHON_SOURCES)
+	PATH="$(BIN):$$PATH" cython-lint $(CYTHON_SOURCES)
 	$(BIN)/python tools/stubs.py --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports

@@ -18,7 +18,11 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
-MODES = {"release": ["-O2", "-g0"], "quick": ["-O0", "-g0"], "debug": ["-O0", "-g", "-UNDEBUG"]}
+MODES = {
+    "release": ["-O3", "-g0", "-fno-plt"],
+    "quick": ["-O0", "-g0"],
+    "debug": ["-O0", "-g", "-UNDEBUG"],
+}
 MODE = os.environ.get("MGRT_BUILD_MODE", "release")
 if MODE not in MODES:
     sys.exit(f"MGRT_BUILD_MODE is {MODE!r}; expected one of {', '.join(MODES)}")
