@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """The outside of one run: its arguments, its results, and what they may share."""
 
 cimport cython
@@ -17,6 +18,8 @@ from mgrt._core.ndarrays cimport ndarray_over
 from mgrt._core.node cimport READ, WRITE, CompNode, External, as_node
 from mgrt._core.program cimport Plan, Program, ResultForm
 from mgrt._core.tensor cimport Tensor, as_tensor, copy_of, new_tensor
+
+from contextlib import suppress
 
 import numpy as np
 
@@ -144,10 +147,10 @@ cdef int _read(Call call, Argument* argument, object given, Py_ssize_t index) ex
 def convert(given: object, port: object) -> np.ndarray:
     """A Python number or list as an array for a declared input, unless that would lose values."""
     dtype = np.dtype(port.dtype)
-    plain = np.asarray(given)
-    if plain.dtype.kind in "biufO":
-        array = np.asarray(given, dtype)
-        if dtype.kind not in "biu" or np.array_equal(array, plain):
+    with suppress(OverflowError, TypeError, ValueError):
+        plain, array = np.asarray(given), np.asarray(given, dtype)
+        exact = dtype.kind not in "biu" or np.array_equal(array, plain)
+        if exact and plain.dtype.kind in "biuf":
             return array
     raise GraphError(f"input {port.name!r} has dtype {dtype}, which cannot hold {given!r:.60}")
 
@@ -238,7 +241,8 @@ cdef int _add_inputs(Call call, Program program) except -1:
 
 cdef inline int _add_input(Call call, const Argument* argument, bint written) except -1:
     if written and not argument.writable:
-        raise GraphError(f"the function writes to {call.label(call.spans.size())}, which is read-only")
+        label = call.label(call.spans.size())
+        raise GraphError(f"the function writes to {label}, which is read-only")
     cdef bint on_host = argument.on_host and argument.nbytes > 0
     cdef int access = READ | WRITE if written else READ
     call.externals.push_back(External(argument.value, argument.nbytes, access, on_host))

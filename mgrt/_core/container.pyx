@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """Each node's operator container: the one-operator programs behind eager execution.
 
 Their sizes are symbolic, so a program serves every call with its dtypes and class of layout.

@@ -9,8 +9,6 @@ from posix.stdlib cimport posix_memalign
 from mgrt._core.node cimport CompNode, External, Launch, Launcher, Patch, Status, Step
 from mgrt._core.pool cimport run_kernel
 
-import mgrt._core.env  # noqa: F401  (it sets the pool's thread limit)
-
 cdef extern from *:
     """
     #include <sys/mman.h>

@@ -8,4 +8,8 @@ cdef enum DType:
 # Raises TypeError for a dtype that mgrt lacks.
 cdef int dtype_code(object dtype) except -1
 cdef object numpy_dtype(int code)
-cdef int item_size(int code) noexcept nogil
+
+
+cdef inline int item_size(int code) noexcept nogil:
+    # One hexadecimal digit for each code, from the right.
+    return 0x8422_8421_8421_1ULL >> 4 * code & 15

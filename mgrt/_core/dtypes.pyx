@@ -14,7 +14,6 @@ cdef tuple BY_CODE = tuple(map(np.dtype, (
 )))
 DTYPES: tuple[np.dtype, ...] = BY_CODE
 
-cdef int[DTYPE_COUNT] ITEM_SIZES = [1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8]
 cdef int BFLOAT16_NUMBER = BY_CODE[BFLOAT16].num
 
 # By NumPy's type number, of which several can mean one type (long and long long).
@@ -40,10 +39,6 @@ cdef int dtype_code(object dtype) except -1:
 
 cdef object numpy_dtype(int code):
     return BY_CODE[code]
-
-
-cdef int item_size(int code) noexcept nogil:
-    return ITEM_SIZES[code]
 
 
 def as_dtype(dtype: object) -> np.dtype:

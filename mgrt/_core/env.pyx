@@ -131,7 +131,7 @@ cdef class Environment:
 
     @property
     def cpu_features(self) -> str:
-        """The instructions that CPU kernels compiled from now on may use: "host" or "avx2"."""
+        """The instructions that CPU kernels may use: "host" or "avx2"."""
         return self.get("cpu_features")
 
     @cpu_features.setter

@@ -7,7 +7,7 @@ from cpython.sequence cimport PySequence_Fast_ITEMS
 from mgrt._core.array cimport Array, current_graph
 from mgrt._core.call cimport Call, begin_call, end_call
 from mgrt._core.node cimport CompNode, as_node
-from mgrt._core.program cimport Plan, Program
+from mgrt._core.program cimport Plan
 from mgrt._core.tensor cimport Tensor
 from mgrt._core.variants cimport Variants
 from mgrt._core.vectorcall cimport enable_vectorcall, positional_count
@@ -99,7 +99,7 @@ cdef class Executable:
         cdef Plan latest = (<Variants>self.variants).latest
         if not shapes and latest is not None:
             return latest
-        described = self.inputs if self.inputs is not None or latest is None else latest.program.specs
+        described = latest.program.specs if self.inputs is None and latest else self.inputs
         if described is None:
             raise GraphError("the dtypes of the arguments are not known before the first call")
         if not shapes:

@@ -40,7 +40,7 @@ cdef class Launcher:
 cdef class CompNode:
     """One in-order queue on one device. `CompNode(name)` gives the one object for that queue."""
 
-    def __cinit__(self):
+    def __cinit__(self, *arguments: object):
         from mgrt._core.memory import Allocator  # which cimports this module
 
         if type(self) is CompNode:

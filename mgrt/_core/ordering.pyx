@@ -1,6 +1,6 @@
 """Orders runs from different threads when one writes memory that the other uses.
 
-Claims wait only for earlier ones, so none starves and there is no deadlock. The GIL guards the list.
+Claims wait only for earlier ones, so none starves or deadlocks. The GIL guards the list.
 """
 
 from mgrt._core.layout cimport overlap

@@ -65,8 +65,10 @@ cdef atomic[int] thread_limit
 
 cdef void run_kernel(const Launch* launch) noexcept nogil:
     cdef KernelFunction function = <KernelFunction>launch.function
-    cdef int64_t threads = min(launch.work // WORK_PER_THREAD, launch.tasks)
-    threads = min(threads, thread_limit.load(memory_order_relaxed))
+    cdef int64_t threads = 1
+    if launch.work >= 2 * WORK_PER_THREAD:
+        threads = min(launch.work // WORK_PER_THREAD, launch.tasks)
+        threads = min(threads, thread_limit.load(memory_order_relaxed))
     if threads > 1 and not busy.value.exchange(1, memory_order_acquire):
         _share_out(launch, _start_workers(threads))
         busy.value.store(0, memory_order_release)

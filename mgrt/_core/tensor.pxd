@@ -25,6 +25,7 @@ cdef class Tensor(Array):
     cdef bint contiguous     # row-major without gaps; true of every empty tensor
     cdef readonly bint writable
     cdef int64_t inline_axes[2 * INLINE_RANK]
+    cdef bytearray outer_axes  # where they are if there are more
     cdef object __weakref__
 
     cdef Span span(self) noexcept

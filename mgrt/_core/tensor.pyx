@@ -3,7 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyObject_GetBuffer
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.number cimport PyNumber_AsSsize_t
 from cpython.slice cimport PySlice_GetIndicesEx
 from libc.stdint cimport int64_t
 
@@ -36,7 +36,11 @@ cdef extern from *:
     void clear_owner "mgrt_clear_owner" (Py_buffer* view)
     bint multiply_overflows "__builtin_mul_overflow" (int64_t, int64_t, int64_t*) nogil
 
+cdef extern from "recycling.h" namespace "mgrt":
+    void recycle_instances(object cls)
+
 cnp.import_array()
+recycle_instances(Tensor)
 
 cdef CompNode HOST = as_node("cpu")
 cdef int64_t BRIEF_COPY = 1 << 14  # elements; a longer copy lets other threads run
@@ -49,10 +53,6 @@ cdef class Tensor(Array):
 
     def __init__(self, *arguments: object) -> None:
         raise TypeError("make a Tensor with mgrt.asarray")
-
-    def __dealloc__(self):
-        if self.extents != self.inline_axes:
-            PyMem_Free(self.extents)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -95,18 +95,11 @@ cdef class Tensor(Array):
 
     def numpy(self) -> np.ndarray:
         """The elements, once queued work is done: shared on a host node, else copied."""
-        if not self.device.host_memory:
-            return (<Tensor>self.to_device(HOST)).alias()
-        self.device.wait()
-        return self.alias()
+        _refuse_stale_read()
+        return _on_host(self)
 
     def item(self) -> bool | int | float:
         """The only element, as a Python number."""
-        if current_graph() is not None:
-            raise GraphError(
-                "a compiled function cannot read a Tensor's value in Python, as it would keep "
-                "that value when the Tensor changes; use mgrt.cond, or pass the number in"
-            )
         if self.count != 1:
             raise ValueError(f"expected one element, but the shape is {self.shape}")
         return self.numpy().item()
@@ -149,7 +142,7 @@ cdef class Tensor(Array):
         return from_numpy, (self.numpy(), self.device, True)
 
     def __repr__(self) -> str:
-        elements = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
+        elements = np.array2string(_on_host(self), separator=", ", prefix="Tensor(")
         return f"Tensor({elements}, dtype={self.dtype}, device={self.device.name!r})"
 
     # Copies
@@ -157,18 +150,9 @@ cdef class Tensor(Array):
     def to_device(self, device: CompNode | str, /) -> Tensor:
         """This tensor if it is on `device`, else a copy that is."""
         cdef CompNode node = as_node(device)
-        if node is self.device:
-            return self
-        if not (node.host_memory or self.device.host_memory):
-            return self.to_device(HOST).to_device(node)
-        cdef Tensor source = self if self.contiguous else copy_of(self)
-        cdef Tensor moved = new_tensor(node, self.code, self.rank, self.extents)
-        if self.count and self.device.host_memory:
-            self.device.wait()
-            node.upload(moved.data, source.data, moved._storage.nbytes)
-        elif self.count:
-            self.device.download(moved.data, source.data, moved._storage.nbytes)
-        return moved
+        if node is not self.device:
+            _refuse_stale_read()
+        return _moved(self, node)
 
     def _assign(self, value: object) -> None:
         """Overwrite the elements with those of an array of this dtype, broadcast to this shape."""
@@ -177,7 +161,7 @@ cdef class Tensor(Array):
             raise GraphError("cannot write to a read-only array")
         if source.code != self.code:
             raise TypeError(f"cannot assign {source.dtype} to {self.dtype} without a cast")
-        source = source.to_device(self.device)
+        source = _moved(source, self.device)
         cdef Span written = self.span(), read = source.span()
         if overlap(&written, &read):
             source = copy_of(source)
@@ -236,6 +220,36 @@ cdef class Tensor(Array):
         return Array.__getitem__(self, key)
 
 
+cdef int _refuse_stale_read() except -1:
+    if current_graph() is not None:
+        raise GraphError(
+            "a compiled function cannot read a Tensor's elements in Python, as it would keep them "
+            "when the Tensor changes; use mgrt's functions, mgrt.cond or mgrt.constant"
+        )
+
+
+cdef object _on_host(Tensor tensor):
+    if not tensor.device.host_memory:
+        return _moved(tensor, HOST).alias()
+    tensor.device.wait()
+    return tensor.alias()
+
+
+cdef Tensor _moved(Tensor tensor, CompNode node):
+    if node is tensor.device:
+        return tensor
+    if not (node.host_memory or tensor.device.host_memory):
+        return _moved(_moved(tensor, HOST), node)
+    cdef Tensor source = tensor if tensor.contiguous else copy_of(tensor)
+    cdef Tensor moved = new_tensor(node, source.code, source.rank, source.extents)
+    if source.count and source.device.host_memory:
+        source.device.wait()
+        node.upload(moved.data, source.data, moved._storage.nbytes)
+    elif source.count:
+        source.device.download(moved.data, source.data, moved._storage.nbytes)
+    return moved
+
+
 cdef tuple _as_tuple(const int64_t* axes, int rank):
     return tuple([axes[axis] for axis in range(rank)])
 
@@ -270,9 +284,8 @@ cdef inline Tensor _describe(
     cdef Tensor tensor = Tensor.__new__(Tensor)
     tensor.extents = tensor.inline_axes
     if rank > INLINE_RANK:
-        tensor.extents = <int64_t*>PyMem_Malloc(2 * rank * sizeof(int64_t))
-        if tensor.extents == NULL:
-            raise MemoryError
+        tensor.outer_axes = bytearray(2 * rank * sizeof(int64_t))
+        tensor.extents = <int64_t*><char*>tensor.outer_axes
     tensor.steps = tensor.extents + rank
     tensor.device, tensor.code, tensor.rank = node, code, rank
     cdef int64_t count = 1
@@ -351,7 +364,7 @@ cdef Tensor _basic_index(Tensor tensor, tuple key):
     cdef Axes extents, steps
     cdef Py_ssize_t start, stop, step, length, offset = 0
     cdef int axis = 0, rank = 0
-    for entry in key if ellipses else key + (Ellipsis,):
+    for entry in key:
         if entry is None:
             extents[rank], steps[rank] = 1, 0
             rank += 1
@@ -366,11 +379,14 @@ cdef Tensor _basic_index(Tensor tensor, tuple key):
             rank, axis = rank + 1, axis + 1
         else:
             length = tensor.extents[axis]
-            if not -length <= entry < length:
+            start = PyNumber_AsSsize_t(entry, IndexError)
+            if not -length <= start < length:
                 raise IndexError(f"index {entry} is out of range for axis {axis} of size {length}")
-            start = entry
             offset += (start + length if start < 0 else start) * tensor.steps[axis]
             axis += 1
+    for axis in range(axis, tensor.rank):
+        extents[rank], steps[rank] = tensor.extents[axis], tensor.steps[axis]
+        rank += 1
     return new_view(tensor, tensor.data + offset * item_size(tensor.code), rank, extents, steps)
 
 
@@ -440,7 +456,7 @@ def from_numpy(
         target if target.host_memory else HOST, source, source.data, code, source.ndim,
         <int64_t*>source.shape, steps, cnp.PyArray_ISWRITEABLE(source),
     )
-    return copy_of(tensor) if copy and target.host_memory else tensor.to_device(target)
+    return copy_of(tensor) if copy and target.host_memory else _moved(tensor, target)
 
 
 def from_dlpack(array: object) -> Tensor:
