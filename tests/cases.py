@@ -33,10 +33,12 @@ def is_float(dtype):
     return dtype.kind not in "biu"
 
 
+def shape_of(text, n):
+    return tuple(n if size == "n" else int(size) for size in re.findall(r"[\[,](\w+)", text))
+
+
 def make_input(text, n, rng):
-    name, sizes, words = re.fullmatch(r"(\w+)\[(.*)\](.*)", text).groups()
-    dtype, words = DTYPES[name], words.split()
-    shape = [n if size == "n" else int(size) for size in sizes.split(",") if size]
+    dtype, shape, words = DTYPES[text.partition("[")[0]], shape_of(text, n), text.split()
     count = math.prod(shape)
     if is_float(dtype):
         values, special = rng.standard_normal(count), [np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1]

@@ -4,11 +4,11 @@ import zlib
 
 import numpy as np
 import pytest
-from cases import CASES, is_float
-from mgrt._core.graph import Block, primitives
-from mgrt._core.primitive import Kind
+from cases import CASES, is_float, shape_of
 
 import mgrt
+from mgrt._core.graph import Block, primitives
+from mgrt._core.primitive import Kind
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the references
 
@@ -97,6 +97,18 @@ def test_unfused(case, device):
 def test_avx2(case):
     with mgrt.env.override(cpu_features="avx2"):
         check_compiled(case, SIZES)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not case.full], ids=str)
+def test_an_explicit_graph_needs_no_sizes(case):
+    graph, arrays = mgrt.Graph(), case.arrays(SIZES[0])
+    inputs = [
+        graph.input(f"x{i}", shape_of(text, "n"), array.dtype)
+        for i, (text, array) in enumerate(zip(case.inputs, arrays, strict=True))
+    ]
+    with graph.tracing():
+        result, expected = case.function(*inputs), case.expected(arrays)
+    assert (result.dtype, result.ndim) == (expected.dtype, expected.ndim)
 
 
 def primitives_behind(value):

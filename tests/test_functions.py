@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 from cases import DTYPES
-from mgrt._core.primitive import Elementwise
 
 import mgrt
 from mgrt import nn
+from mgrt._core.primitive import Elementwise
 
 NUMPY_DTYPES = [dtype for dtype in DTYPES.values() if dtype != mgrt.bfloat16]
 UFUNCS = [

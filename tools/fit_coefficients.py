@@ -125,7 +125,7 @@ def pieces(value: mp.mpf, widths: Sequence[int]) -> list[mp.mpf]:
 
 
 def emit(name: str, tables: Sequence[Sequence[mp.mpf]]) -> None:
-    print(f"\n{name} = {{")
+    print(f"\n{name}: Table = {{")
     for dtype, values in zip((np.float32, np.float64), tables, strict=True):
         text = " ".join(f"{dtype(float(value))!s}," for value in values)
         print(f"    {dtype.__name__.upper()}: (")
@@ -144,7 +144,8 @@ def report(name: str, errors: Sequence[mp.mpf]) -> None:
 def main() -> None:
     print('"""Written by tools/fit_coefficients.py, which says what each table approximates.\n')
     print("Polynomials run from the highest power down. Constants are split into a sum of floats.")
-    print('"""\n\nfrom mgrt.kernel.scalar import FLOAT32, FLOAT64\n\n# fmt: off')
+    print('"""\n\nfrom mgrt.kernel.functions.floats import Table')
+    print("from mgrt.kernel.scalar import FLOAT32, FLOAT64\n\n# fmt: off")
     for name, form in POLYNOMIALS.items():
         tables, errors = zip(*map(form.fit, form.terms, PRECISIONS), strict=True)
         emit(name, tables)

@@ -8,7 +8,7 @@ import operator
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import size_max, size_min
 from mgrt.nn.windows import Padding, Steps, margins, per_axis, reach, spatial_rank
-from mgrt.ops.arguments import Array, ArrayLike, Length, promoted, replaced
+from mgrt.ops.arguments import Array, ArrayLike, Length, at_least, promoted, replaced, same_size
 from mgrt.ops.manipulation import broadcast_to, expand_dims, flip, narrow, permute_dims, reshape
 from mgrt.ops.padding import pad
 from mgrt.ops.primitives.contractions import Window, convolution
@@ -75,7 +75,7 @@ def conv_transpose(
     strides, dilations = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
     extras = per_axis(output_padding, rank, "output_padding", least=0)
     inputs, outputs, *extents = weights.shape
-    if groups < 1 or x.shape[1] != inputs or inputs % groups != 0:
+    if groups < 1 or not same_size(x.shape[1], inputs) or inputs % groups != 0:
         raise GraphError(f"weights {weights.shape} in {groups} groups do not suit {x.shape}")
 
     phased = _weights_by_phase(weights, strides, dilations, groups)
@@ -84,7 +84,7 @@ def conv_transpose(
     for axis, (before, after) in enumerate(zip(*margins(padding, rank), strict=True)):
         size, step = x.shape[2 + axis], strides[axis]
         end = (size - 1) * step + reach(extents[axis], dilations[axis]) + extras[axis] - after
-        if end <= before:
+        if not at_least(end, before + 1):
             raise GraphError(f"the padding {padding} leaves nothing of the result")
         # Pad only for the places that are kept, and cut the rest off afterwards.
         overlap = reach(phased.shape[2 + axis], kept_dilations[axis]) - 1

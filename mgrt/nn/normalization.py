@@ -7,7 +7,7 @@ from mgrt._core.primitive import Composite
 from mgrt._core.var import Var
 from mgrt.nn.precision import narrowed, to_working_float
 from mgrt.ops import statistics
-from mgrt.ops.arguments import Array, ArrayLike, Axes, as_array
+from mgrt.ops.arguments import Array, ArrayLike, Axes, as_array, at_least
 from mgrt.ops.dtypes import astype, widened
 from mgrt.ops.manipulation import reshape
 from mgrt.ops.primitives.elementwise import exp, log, reciprocal, sqrt, square
@@ -17,7 +17,7 @@ from mgrt.ops.statistics import mean, sorted_axes
 def _below_largest(x: Var, axes: tuple[int, ...]) -> Array:
     """`x` shifted so that its exponentials cannot overflow."""
     wide = to_working_float(x)
-    if any(x.shape[axis] == 0 for axis in axes):
+    if not all(at_least(x.shape[axis], 1) for axis in axes):
         return wide
     return wide - statistics.max(wide, axis=axes, keepdims=True)
 
@@ -54,7 +54,7 @@ def _affine(weight: ArrayLike, bias: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
     return 1 if weight is None else weight, 0 if bias is None else bias
 
 
-def _layer_norm(x: Var, weight: Var, bias: Var, axes: tuple[int, ...], eps: float) -> Array:
+def _layer_norm(x: Var, weight: Var, bias: Var, eps: Var, axes: tuple[int, ...]) -> Array:
     wide = to_working_float(x)
     centred = wide - mean(wide, axis=axes, keepdims=True)
     scale = reciprocal(sqrt(mean(square(centred), axis=axes, keepdims=True) + eps))
@@ -75,10 +75,10 @@ def layer_norm(
 ) -> Array:
     """(x - mean) / sqrt(variance + eps) * weight + bias, with the statistics taken over `axis`."""
     x = as_array(x)
-    return _LAYER_NORM.apply((x, *_affine(weight, bias)), (sorted_axes(x, axis), float(eps)))
+    return _LAYER_NORM.apply((x, *_affine(weight, bias), eps), (sorted_axes(x, axis),))
 
 
-def _batch_norm(x: Var, mean: Var, variance: Var, weight: Var, bias: Var, eps: float) -> Array:
+def _batch_norm(x: Var, mean: Var, variance: Var, weight: Var, bias: Var, eps: Var) -> Array:
     for statistic in (mean, variance, weight, bias):
         if x.ndim < 2 or (statistic.ndim and statistic.shape != x.shape[1:2]):
             raise GraphError(f"expected one value for each channel of {x.shape}: {statistic.shape}")
@@ -104,4 +104,4 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Array:
     """(x - mean) / sqrt(variance + eps) * weight + bias, with given values for each of axis 1."""
-    return _BATCH_NORM.apply((as_array(x), mean, variance, *_affine(weight, bias)), (float(eps),))
+    return _BATCH_NORM.apply((as_array(x), mean, variance, *_affine(weight, bias), eps))

@@ -6,8 +6,8 @@ import math
 
 from mgrt._core.guards import size_max, size_min
 from mgrt.nn.precision import narrowed, to_working_float
-from mgrt.nn.windows import Padding, Steps, margins, per_axis, reach, spatial_rank
-from mgrt.ops.arguments import Array, ArrayLike, as_array, converted, device_of
+from mgrt.nn.windows import Padding, Steps, Widths, margins, per_axis, reach, spatial_rank
+from mgrt.ops.arguments import Array, ArrayLike, as_array, converted, device_of, is_always
 from mgrt.ops.manipulation import broadcast_to, repeated
 from mgrt.ops.primitives.contractions import Window, pool
 
@@ -23,15 +23,15 @@ def _geometry(
 
 def _rounded_up(x: Array, extents: tuple[int, ...], window: Window) -> Window:
     """The window, padded further so that a last place that only partly fits is taken too."""
-    widths = []
+    widths: Widths = ()
     for size, extent, stride, dilation, before, after in zip(
         x.shape[2:], extents, *window, strict=True
     ):
         span = reach(extent, dilation)
         # But no place starts beyond the input.
         last = size_min(-((span - before - size - after) // stride), (before + size - 1) // stride)
-        widths.append(size_max(last * stride + span - before - size, after))
-    return window._replace(after=tuple(widths))
+        widths += (size_max(last * stride + span - before - size, after),)
+    return window._replace(after=widths)
 
 
 def max_pool(
@@ -75,7 +75,7 @@ def avg_pool(
         spatial = tuple(map(sum, zip(given.before, spatial, given.after, strict=True)))
         overhang = tuple(a - b for a, b in zip(used.after, given.after, strict=True))
         uncounted = used._replace(before=(0,) * len(extents), after=overhang)
-    if all(isinstance(width, int) and width == 0 for width in uncounted.before + uncounted.after):
+    if all(is_always(width, 0) for width in uncounted.before + uncounted.after):
         return narrowed(totals / math.prod(extents), x)
     ones = broadcast_to(converted(1, totals.dtype, device_of(x)), (1, 1, *spatial))
     return narrowed(totals / pool.apply((ones,), ("sum", extents, uncounted)), x)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import as_size
-from mgrt.ops.arguments import Array, Length, Shape
+from mgrt.ops.arguments import Array, Length, at_least
 
-Steps = int | Sequence[int]
-Padding = Length | Sequence[Length | Sequence[Length]]
+Steps: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = Length | Sequence[Length | Sequence[Length]]
+Widths: TypeAlias = tuple[Any, ...]  # Lengths, which a primitive turns into a Window's Dims
 
 
 def spatial_rank(x: Array) -> int:
@@ -26,14 +28,14 @@ def per_axis(given: Steps, rank: int, name: str, least: int = 1) -> tuple[int, .
     return values
 
 
-def margins(padding: Padding, rank: int) -> tuple[Shape, Shape]:
+def margins(padding: Padding, rank: int) -> tuple[Widths, Widths]:
     """The padding before and after each spatial axis."""
     entries = padding if isinstance(padding, Sequence) else [padding] * rank
     pairs = [entry if isinstance(entry, Sequence) else (entry, entry) for entry in entries]
     if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):
         raise GraphError(f"padding must be an integer, or {rank} integers or pairs; got {padding}")
     before, after = (tuple(as_size(pair[side]) for pair in pairs) for side in (0, 1))
-    if any(width < 0 for width in before + after):
+    if not all(at_least(width, 0) for width in before + after):
         raise GraphError(f"padding cannot be negative, got {padding}")
     return before, after
 

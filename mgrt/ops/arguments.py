@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,14 +18,14 @@ from mgrt._core.tensor import Tensor, from_dlpack, from_numpy
 from mgrt._core.var import Var, as_var, current_graph, graph_of
 from mgrt.ops.primitives.promotion import OperandType, promote
 
-Array = Tensor | Var
-ArrayLike = Any  # an Array, a NumPy or DLPack array, a number, a Size, or nested sequences
-DTypeLike = Any
-Device = CompNode | str | Graph | None  # a Graph only from `device_of`
-Length = int | Size
-Shape = tuple[Length, ...]
-ShapeLike = Length | Sequence[Length]
-Axes = int | Sequence[int] | None
+Array: TypeAlias = Tensor | Var
+ArrayLike: TypeAlias = Any  # an Array, a NumPy or DLPack array, a number, a Size or nested lists
+DTypeLike: TypeAlias = Any
+Device: TypeAlias = CompNode | str | Graph | None  # a Graph only from `device_of`
+Length: TypeAlias = int | Size
+Shape: TypeAlias = tuple[Length, ...]
+ShapeLike: TypeAlias = Length | Sequence[Length]
+Axes: TypeAlias = int | Sequence[int] | None
 
 
 def device_of(*operands: ArrayLike) -> Device:
@@ -50,8 +50,10 @@ def as_array(x: ArrayLike, device: Device = None) -> Array:
 
 def from_values(values: np.ndarray, device: Device) -> Array:
     """An array of values that nobody will change, so that a trace need not watch them."""
-    graph = device if isinstance(device, Graph) else current_graph()
-    return from_numpy(values, device) if graph is None else graph.constant(Constant(values))
+    place = current_graph() or device
+    return (
+        place.constant(Constant(values)) if isinstance(place, Graph) else from_numpy(values, place)
+    )
 
 
 def type_of(x: ArrayLike) -> OperandType:
@@ -84,9 +86,29 @@ def copied(x: Array) -> Array:
     return cast.apply((x,), (x.dtype,))
 
 
+def at_least(size: Length, least: Length) -> bool:
+    """`size >= least`, for the usual case: a graph that cannot know yet assumes it."""
+    margin = size - least
+    return margin.context.require(margin.dim) if isinstance(margin, Size) else margin >= 0
+
+
+def same_size(a: Length, b: Length) -> bool:
+    """`a == b`, assumed as in `at_least`."""
+    return at_least(a, b) and at_least(b, a)
+
+
+def is_always(size: object, value: int) -> bool:
+    """Whether a size is this very int. It is False for a run-time size, which takes no guard."""
+    return isinstance(size, int) and size == value
+
+
+def is_sequence(value: object) -> bool:
+    return isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
 def as_shape(shape: ShapeLike) -> Shape:
-    many = isinstance(shape, Sequence) or (isinstance(shape, np.ndarray) and shape.ndim > 0)
-    return tuple(map(as_size, shape if many else [shape]))  # type: ignore[arg-type]
+    lengths: Any = shape if is_sequence(shape) else [shape]
+    return tuple(map(as_size, lengths))
 
 
 def as_axis(axis: int, ndim: int) -> int:
@@ -100,7 +122,8 @@ def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
     """The positions of distinct axes, in the order given. None means all."""
     if axes is None:
         return tuple(range(ndim))
-    positions = tuple(as_axis(a, ndim) for a in (axes if isinstance(axes, Sequence) else [axes]))
+    given: Any = axes if is_sequence(axes) else [axes]
+    positions = tuple(as_axis(axis, ndim) for axis in given)
     if len(set(positions)) < len(positions):
         raise GraphError(f"the axes {axes} name one axis twice")
     return positions

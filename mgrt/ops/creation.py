@@ -71,7 +71,7 @@ def asarray(
         return _from_python(obj, dtype, device)
     if not isinstance(obj, Tensor | Var) and not hasattr(obj, "__dlpack__"):
         obj = np.asarray(obj)
-    if isinstance(obj, np.ndarray) and not isinstance(current_graph() or device, Graph):
+    if isinstance(obj, np.ndarray) and current_graph() is None and not isinstance(device, Graph):
         obj, copy = from_numpy(obj, device, copy), False if copy is False else None
     x = as_array(obj, device)
     dtype = _creation_dtype(dtype, x)

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from mgrt._core.dtypes import as_dtype
+from mgrt._core.node import CompNode
 from mgrt._core.primitive import cast
 from mgrt._core.tensor import Tensor
 from mgrt.kernel.scalar import HALVES
@@ -24,7 +25,7 @@ bfloat16 = np.dtype(ml_dtypes.bfloat16)
 def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Device = None) -> Array:
     """`x` converted as NumPy converts. With `copy=False` it is `x` itself if nothing changes."""
     x = as_array(x, device)
-    if device is not None and isinstance(x, Tensor):
+    if isinstance(device, CompNode | str) and isinstance(x, Tensor):
         x = x.to_device(device)
     return cast.apply((x,), (as_dtype(dtype),)) if copy else converted(x, as_dtype(dtype))
 

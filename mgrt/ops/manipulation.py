@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+import numpy as np
+
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import as_size, size_max, size_min
 from mgrt._core.tensor import Tensor
@@ -19,10 +21,13 @@ from mgrt.ops.arguments import (
     as_axes,
     as_axis,
     as_shape,
+    at_least,
     copied,
     device_of,
+    is_sequence,
     promoted,
     replaced,
+    same_size,
 )
 from mgrt.ops.primitives import movement, views
 
@@ -33,12 +38,12 @@ _MAX_PARTS = 8
 def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Array:
     """The same elements in row-major order. One size may be -1, which stands for the rest."""
     x, lengths = as_array(x), as_shape(shape)
-    unknown = [axis for axis, n in enumerate(lengths) if isinstance(n, int) and n == -1]
+    unknown = [axis for axis, n in enumerate(lengths) if not at_least(n, 0) and n == -1]
     if unknown:
         known = math.prod(replaced(lengths, unknown[0]))
-        if len(unknown) > 1 or known == 0 or math.prod(x.shape) % known != 0:
+        if len(unknown) > 1 or not (at_least(known, 1) and same_size(x.size % known, 0)):
             raise GraphError(f"cannot reshape {x.shape} to {lengths}")
-        lengths = replaced(lengths, unknown[0], math.prod(x.shape) // known)
+        lengths = replaced(lengths, unknown[0], x.size // known)
     result = views.reshape.apply((copied(x) if copy else x,), (lengths,))
     if copy is False and isinstance(result, Tensor) and result._storage is not x._storage:
         raise ValueError(f"copy=False, but these strides cannot be reshaped to {lengths}")
@@ -85,7 +90,7 @@ def squeeze(x: ArrayLike, /, axis: int | Sequence[int]) -> Array:
     """A view without the given axes, which must have size 1."""
     x = as_array(x)
     axes = as_axes(axis, x.ndim)
-    if any(x.shape[a] != 1 for a in axes):
+    if not all(same_size(x.shape[a], 1) for a in axes):
         raise GraphError(f"cannot squeeze axis {axis} of the shape {x.shape}: its size is not 1")
     return reshape(x, [n for a, n in enumerate(x.shape) if a not in axes])
 
@@ -136,12 +141,12 @@ def split(x: ArrayLike, indices_or_sections: ShapeLike, /, axis: int = 0) -> lis
     x = as_array(x)
     axis = as_axis(axis, x.ndim)
     total = x.shape[axis]
-    if isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", 0):
+    if is_sequence(indices_or_sections):
         indices = as_shape(indices_or_sections)
-        cuts = [size_max(i + total, 0) if i < 0 else size_min(i, total) for i in indices]
+        cuts = [size_min(i, total) if at_least(i, 0) else size_max(i + total, 0) for i in indices]
         return [narrow(x, axis, a, size_max(b - a, 0)) for a, b in pairwise([0, *cuts, total])]
     count = int(as_size(indices_or_sections))
-    if count < 1 or total % count != 0:
+    if count < 1 or not same_size(total % count, 0):
         raise GraphError(f"cannot split axis {axis} of {x.shape} into {count} equal parts")
     return [narrow(x, axis, i * (total // count), total // count) for i in range(count)]
 
@@ -166,6 +171,8 @@ def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:
 
 def repeat(x: ArrayLike, repeats: Length, /, *, axis: int | None = None) -> Array:
     """Each element `repeats` times along an axis. With `axis=None`, `x` is flattened first."""
+    if is_sequence(repeats):
+        raise TypeError("repeats must be one count, which serves for every element")
     x = reshape(x, -1) if axis is None else as_array(x)
     counts = replaced((1,) * x.ndim, as_axis(axis or 0, x.ndim), as_size(repeats))
     return repeated(x, counts, whole=False)
@@ -177,6 +184,8 @@ def take(x: ArrayLike, indices: ArrayLike, /, *, axis: int | None = None) -> Arr
     Negative indices count from the end. One that is out of range raises IndexError.
     """
     device = device_of(x, indices)
+    if isinstance(indices, list | tuple) and not indices:
+        indices = np.zeros(0, np.int64)  # which NumPy would make float64
     x, indices = as_array(x, device), as_array(indices, device)
     if axis is None:
         x, axis = reshape(x, -1), 0

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import as_size
 from mgrt.ops.arguments import (
@@ -14,9 +12,12 @@ from mgrt.ops.arguments import (
     ArrayLike,
     Length,
     as_array,
+    at_least,
     converted,
     copied,
     device_of,
+    is_always,
+    is_sequence,
     replaced,
 )
 from mgrt.ops.manipulation import broadcast_to, concat, flip, narrow
@@ -31,7 +32,7 @@ def pad(x: ArrayLike, pad_width: Any, mode: str = "constant", *, constant_values
     """
     x = as_array(x)
     widths = [(as_size(a), as_size(b)) for a, b in _pairs(pad_width, x.ndim, "pad_width")]
-    if any(width < 0 for pair in widths for width in pair):
+    if not all(at_least(width, 0) for pair in widths for width in pair):
         raise GraphError(f"padding cannot be negative, got {pad_width}")
     if mode == "constant":
         return _pad_with_constants(x, widths, constant_values)
@@ -39,24 +40,20 @@ def pad(x: ArrayLike, pad_width: Any, mode: str = "constant", *, constant_values
         raise GraphError(f"the mode must be constant, {', '.join(_BORDERS)}; got {mode!r}")
     result = x
     for axis, (before, after) in enumerate(widths):
-        if before == 0 and after == 0:
+        if is_always(before, 0) and is_always(after, 0):
             continue
-        if x.shape[axis] == 0:
+        if not at_least(x.shape[axis], 1):
             raise GraphError(f"only a constant can pad the empty axis {axis} of {x.shape}")
-        border = _edge if x.shape[axis] == 1 else _BORDERS[mode]
+        border = _BORDERS[mode] if at_least(x.shape[axis], 2) else _edge
         head = [flip(part, axis=axis) for part in border(flip(result, axis=axis), axis, before)]
         result = concat([*reversed(head), result, *border(result, axis, after)], axis=axis)
     return copied(x) if result is x else result
 
 
-def _is_nested(value: Any) -> bool:
-    return isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim > 0)
-
-
 def _pairs(given: Any, ndim: int, name: str) -> list[tuple[Any, Any]]:
     """A (before, after) pair for each axis, by broadcasting."""
-    rows = list(given) if _is_nested(given) else [given]
-    if not all(map(_is_nested, rows)):
+    rows = list(given) if is_sequence(given) else [given]
+    if not all(map(is_sequence, rows)):
         rows = [rows]
     if len(rows) not in (1, ndim) or any(len(row) not in (1, 2) for row in rows):
         raise GraphError(f"{name} must be a value, a pair, or {ndim} pairs; got {given}")
@@ -70,7 +67,7 @@ def _pad_with_constants(x: Array, widths: list[tuple[Length, Length]], values: A
         fill = converted(value, x.dtype, device_of(x))
         return movement.pad.apply((inner, fill), (tuple(before), tuple(after)))
 
-    if not _is_nested(values) or x.ndim == 0:
+    if not is_sequence(values) or x.ndim == 0:
         return surround(x, values, [w[0] for w in widths], [w[1] for w in widths])
     nothing = (0,) * x.ndim
     for axis, (first, last) in enumerate(_pairs(values, x.ndim, "constant_values")):
@@ -100,7 +97,7 @@ def _reflect(x: Array, axis: int, width: Length) -> list[Array]:
 def _cycle(period: list[Array], axis: int, width: Length) -> list[Array]:
     """The first `width` elements of equally long arrays, repeated in turn without end."""
     parts: list[Array] = []
-    while width > period[0].shape[axis]:
+    while not at_least(period[0].shape[axis], width):
         parts.append(period[len(parts) % len(period)])
         width -= period[0].shape[axis]
     return [*parts, narrow(period[len(parts) % len(period)], axis, 0, width)]

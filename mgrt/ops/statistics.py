@@ -114,7 +114,7 @@ def std(
     return _SPREAD.apply((x, correction), (sorted_axes(x, axis), bool(keepdims), True))
 
 
-def _locate(x: Var, kind: ReductionKind, axis: int | None, keepdims: bool) -> Array:
+def _locate(x: Array, kind: ReductionKind, axis: int | None, keepdims: bool) -> Array:
     if axis is None:
         found = _locate(reshape(x, -1), kind, 0, False)
         return reshape(found, (1,) * x.ndim) if keepdims else found

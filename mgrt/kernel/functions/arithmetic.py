@@ -163,7 +163,7 @@ def _multiplied(x: Scalar, count: int) -> Scalar:
 def power(x: Scalar, y: Scalar) -> Scalar:
     known = y.number if y.op == "const" else math.nan
     if not is_float(x.dtype):
-        return _multiplied(x, known) if known >= 0 else _integer_power(x, y)
+        return _multiplied(x, int(known)) if known >= 0 else _integer_power(x, y)
     if known in (0, 1, 2, 3, 4):
         return _multiplied(x, int(known))
     if known == -1:

@@ -105,7 +105,8 @@ def comparing(*types: OperandType) -> Signature:
     own = tuple(map(promote, types))
     if dtype == BOOL or any(map(is_float, own)):
         return (dtype, dtype), BOOL
-    if any(t is int for t in types):
+    # A Python int is taken as an int64, except beside the one dtype that goes higher.
+    if dtype != UINT64 and any(t is int for t in types):
         return tuple(INT64 if t is int else dtype for t in types), BOOL
     if is_float(dtype):
         return tuple(UINT64 if t == UINT64 else INT64 for t in own), BOOL
