@@ -165,7 +165,8 @@ def main() -> int:
     console = Console(width=None if sys.stdout.isatty() else 120)
     for column, heading in enumerate(("device tensors", "NumPy in and out")):
         console.print(comparison_table(heading, [row[column] for row in rows]))
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. Every call is waited for.")
+    card = mgrt.CompNode(DEVICE).gpu.name
+    print(f"{card}, PyTorch {torch.__version__}. Every call is waited for.")
     return int(failed)
 
 

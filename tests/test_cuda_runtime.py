@@ -63,7 +63,11 @@ def on_gpu(array):
 def in_new_process(script, activate=True):
     """What a script prints. It must end cleanly, with nothing to say on its way out."""
     start = "import standin; standin.activate()\n" if activate else ""
-    paths = [Path(__file__).parent, Path(mgrt.__file__).parents[1], os.environ.get("PYTHONPATH", "")]
+    paths = [
+        Path(__file__).parent,
+        Path(mgrt.__file__).parents[1],
+        os.environ.get("PYTHONPATH", ""),
+    ]
     done = subprocess.run(
         [sys.executable, "-c", f"{start}import mgrt, numpy as np\n{textwrap.dedent(script)}"],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))},
@@ -139,7 +143,9 @@ def test_host_arrays_of_every_size_are_read_and_written(size):
         return state * 2, ~flags
 
     state, delta = np.arange(size, dtype=np.float32), np.ones(size, np.float32)
-    doubled, flipped = mgrt.compile(step, device="gpu0")(state, delta, np.array([True, False, True]))
+    doubled, flipped = mgrt.compile(step, device="gpu0")(
+        state, delta, np.array([True, False, True])
+    )
     np.testing.assert_array_equal(state, np.arange(size) + 1)
     np.testing.assert_array_equal(doubled, 2 * state)
     assert flipped.tolist() == [False, True, False]

@@ -130,7 +130,8 @@ CUresult describe(const CUDA_KERNEL_NODE_PARAMS* given, CUgraphNode_st& node) {
     REQUIRE(given->func->entry, INVALID_HANDLE);
     REQUIRE(0 < given->gridDimX && given->gridDimX <= INT_MAX, INVALID_VALUE);
     REQUIRE(0 < given->blockDimX && given->blockDimX <= 1024, INVALID_VALUE);
-    REQUIRE(given->gridDimY * given->gridDimZ * given->blockDimY * given->blockDimZ == 1, NOT_SUPPORTED);
+    REQUIRE(given->gridDimY == 1 && given->gridDimZ == 1, NOT_SUPPORTED);
+    REQUIRE(given->blockDimY == 1 && given->blockDimZ == 1, NOT_SUPPORTED);
     REQUIRE(!given->sharedMemBytes && !given->extra && !given->kern && !given->ctx, NOT_SUPPORTED);
     node.function = given->func;
     node.call = {given->func->entry, given->gridDimX, given->blockDimX, {}};
@@ -144,7 +145,8 @@ CUresult enqueue(CUstream stream, const CUgraphNode_st& node) {
     OWNED(stream);
     OWNED(node.function);
     REQUIRE(node.function->entry, INVALID_HANDLE);
-    stream->queue.push_back([call = node.call] { return run_grid(call, reverse_order, translate); });
+    const Call call = node.call;
+    stream->queue.push_back([call] { return run_grid(call, reverse_order, translate); });
     return CUDA_SUCCESS;
 }
 
@@ -207,10 +209,11 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
+    const CUctx_st& gpu = devices[device];
     switch (which) {
-        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = devices[device].major; break;
-        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = devices[device].minor; break;
-        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = devices[device].multiprocessors; break;
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = gpu.major; break;
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = gpu.minor; break;
+        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = gpu.multiprocessors; break;
         default: return CUDA_ERROR_NOT_SUPPORTED;
     }
     return CUDA_SUCCESS;
@@ -257,7 +260,8 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
 
 CUresult cuMemHostAlloc(void** address, size_t size, unsigned flags) {
     IN_CONTEXT;
-    REQUIRE(size > 0 && flags == (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP), NOT_SUPPORTED);
+    REQUIRE(size > 0, INVALID_VALUE);
+    REQUIRE(flags == (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP), NOT_SUPPORTED);
     *address = map_block(size);
     blocks[reinterpret_cast<long long>(*address)] = {size, nullptr};
     return CUDA_SUCCESS;
@@ -275,7 +279,9 @@ CUresult cuMemFreeHost(void* address) {
 }
 
 // Both touch the host's memory only when the stream gets there, as they do if it is pinned.
-CUresult cuMemcpyHtoDAsync(CUdeviceptr destination, const void* source, size_t size, CUstream stream) {
+CUresult cuMemcpyHtoDAsync(
+    CUdeviceptr destination, const void* source, size_t size, CUstream stream
+) {
     IN_CONTEXT;
     OWNED(stream);
     void* target = locate(destination, size, current);
@@ -310,7 +316,8 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
     OWNED(module);
     const void* entry = dlsym(module->library, (std::string("entry_") + name).c_str());
     REQUIRE(entry, NOT_FOUND);
-    module->functions.push_back(*function = new CUfunc_st{current, static_cast<const Entry*>(entry)});
+    *function = new CUfunc_st{current, static_cast<const Entry*>(entry)};
+    module->functions.push_back(*function);
     return CUDA_SUCCESS;
 }
 
@@ -325,13 +332,14 @@ CUresult cuModuleUnload(CUmodule module) {
 }
 
 CUresult cuLaunchKernel(
-    CUfunction function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z, unsigned threads_x,
-    unsigned threads_y, unsigned threads_z, unsigned shared, CUstream stream, void** arguments,
-    void** extra
+    CUfunction function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z,
+    unsigned threads_x, unsigned threads_y, unsigned threads_z,
+    unsigned shared, CUstream stream, void** arguments, void** extra
 ) {
     IN_CONTEXT;
     const CUDA_KERNEL_NODE_PARAMS given = {
-        function, blocks_x, blocks_y, blocks_z, threads_x, threads_y, threads_z, shared, arguments, extra,
+        function, blocks_x, blocks_y, blocks_z, threads_x, threads_y, threads_z,
+        shared, arguments, extra,
     };
     CUgraphNode_st node;
     if (const CUresult error = describe(&given, node)) return error;
@@ -376,7 +384,8 @@ CUresult cuGraphAddDependencies(
         CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 0, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC,
     };
     if (std::memcmp(edge, &plain, sizeof plain)) {
-        REQUIRE(!std::memcmp(edge, &programmatic, sizeof plain) && current->major >= 9, INVALID_VALUE);
+        REQUIRE(!std::memcmp(edge, &programmatic, sizeof plain), INVALID_VALUE);
+        REQUIRE(current->major >= 9, NOT_SUPPORTED);
         calls["programmatic edge"]++;
     }
     (*to)->follows_previous = true;

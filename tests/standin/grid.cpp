@@ -94,7 +94,9 @@ unsigned count(State state, unsigned first, unsigned end) {
 void run_warp(unsigned first, bool reverse) {
     const unsigned end = std::min(first + WARP, machine.threads);
     for (;;) {
-        for (unsigned i = first; i < end && !failure; i++) resume(reverse ? first + end - 1 - i : i);
+        for (unsigned i = first; i < end && !failure; i++) {
+            resume(reverse ? first + end - 1 - i : i);
+        }
         const unsigned shuffling = count(AT_SHUFFLE, first, end);
         if (failure || shuffling == 0) return;
         if (shuffling != WARP) return report(CUDA_ERROR_LAUNCH_FAILED, "lanes missed a shuffle");
@@ -109,7 +111,9 @@ void run_block(bool reverse) {
     const unsigned warps = (machine.threads + WARP - 1) / WARP;
     machine.awaited = false;
     for (;;) {
-        for (unsigned i = 0; i < warps; i++) run_warp((reverse ? warps - 1 - i : i) * WARP, reverse);
+        for (unsigned i = 0; i < warps; i++) {
+            run_warp((reverse ? warps - 1 - i : i) * WARP, reverse);
+        }
         const unsigned done = count(DONE, 0, machine.threads);
         if (failure) return;
         if (done == machine.threads) break;

@@ -37,7 +37,9 @@ def compile_cubin(source: str, capability: int, headers: Mapping[str, str]) -> b
     files = {"intrinsics.cuh": INTRINSICS, **headers}
     texts, names = [text.encode() for text in files.values()], [name.encode() for name in files]
     options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{capability}")]
-    program = _check(nvrtc.nvrtcCreateProgram(source.encode(), b"mgrt.cu", len(files), texts, names))
+    program = _check(
+        nvrtc.nvrtcCreateProgram(source.encode(), b"mgrt.cu", len(files), texts, names)
+    )
     try:
         if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]):
             log = bytearray(_check(nvrtc.nvrtcGetProgramLogSize(program)))

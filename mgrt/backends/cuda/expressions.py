@@ -89,7 +89,9 @@ def _atom(atom: Any, names: Mapping[Expr, str]) -> str:
     if atom.kind == "max":
         function = "larger"
     else:
-        function = "divide" if nonnegative(atom.left) and nonnegative(atom.right) else "floor_divide"
+        function = (
+            "divide" if nonnegative(atom.left) and nonnegative(atom.right) else "floor_divide"
+        )
     return f"{function}<Index>({index(atom.left, names)}, {index(atom.right, names)})"
 
 

@@ -51,7 +51,8 @@ DEVICE i64 checked(i64 value, i64 limit, bool reached, i64* status, i64 code) {
 
 // Neighbouring elements that move in one access.
 
-template <class T, int WIDTH> struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Vector {
+template <class T, int WIDTH>
+struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Vector {
     T at[WIDTH];
 };
 

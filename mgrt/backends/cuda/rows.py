@@ -6,7 +6,7 @@ than the terms of one do, neighbouring threads take neighbouring rows.
 
 from __future__ import annotations
 
-from math import inf
+from math import ceil, inf
 from typing import NamedTuple
 
 from mgrt._core.sizes import Expr, ceil_div
@@ -64,7 +64,7 @@ def plan(nest: Nest, processors: int) -> Plan | None:
             return None
         abreast = min(power_of_two(rows), WARP if rows >= processors * WARP // 2 else SECTOR)
     else:
-        lanes = min(power_of_two(ceil_div(typical(length), FEW_TERMS)), WARP)
+        lanes = min(power_of_two(ceil(typical(length) / FEW_TERMS)), WARP)
 
     # A length that is not known may be any length, and idle lanes cost little.
     terms = length if isinstance(length, int) else 8 * typical(length)

@@ -6,6 +6,7 @@ in flight at once. Constant weights are in registers before the kernel waits for
 
 from __future__ import annotations
 
+from math import ceil
 from typing import NamedTuple
 
 from mgrt._core.sizes import ceil_div, extent_of
@@ -56,19 +57,20 @@ def suits(product: Product) -> bool:
 def _choose(product: Product, processors: int) -> Shape:
     """The smallest tile, and then the most lanes, with which one wave of blocks does it all."""
     batch, rows, columns, depth = (
-        typical(span(axes)) for axes in (product.batch, product.rows, product.columns, product.depth)
+        typical(span(axes))
+        for axes in (product.batch, product.rows, product.columns, product.depth)
     )
     width = VECTOR if extent_of(product.depth[-1]) % VECTOR == 0 else 1
-    warps = min(ceil_div(depth, WARP * TERMS), WARPS)
+    warps = min(ceil(depth / (WARP * TERMS)), WARPS)
     most_lanes = min(power_of_two(depth // width), WARP) if warps == 1 else warps * WARP
     fewer_lanes = [n for n in (16, 8, 4, 2, 1) if n < most_lanes and n * TERMS >= depth]
     options = [(tile, most_lanes) for tile in TILES] + [(TILES[-1], n) for n in fewer_lanes]
     for (height, breadth), lanes in options:
-        steps = ceil_div(depth, lanes * width)
+        steps = ceil(depth / (lanes * width))
         fitting = max(WEIGHT_BYTES // (steps * width * product.sum.dtype.itemsize), 1)
         breadth = min(breadth, power_of_two(columns), power_of_two(fitting + 1) // 2)
         shape = Shape(min(height, power_of_two(rows)), breadth, lanes, width, steps)
-        groups = batch * ceil_div(rows, shape.rows) * ceil_div(columns, shape.columns)
+        groups = batch * ceil(rows / shape.rows) * ceil(columns / shape.columns)
         if groups <= (WARPS * WARP // lanes) * processors * 1.1:
             break
     return shape
@@ -96,7 +98,9 @@ def render(product: Product, processors: int) -> Rendered:
     out.bind(product.batch, batch)
     slot = out.let("slot", f"{lane} % {WARP} * {shape.outputs} / {shape.lanes_in_warp}")
     copies = max(shape.lanes_in_warp // shape.outputs, 1)
-    is_writer = all_of([f"{lane} < {WARP} && {lane} % {copies} == 0", out.below(group, groups, per_block)])
+    is_writer = all_of(
+        [f"{lane} < {WARP} && {lane} % {copies} == 0", out.below(group, groups, per_block)]
+    )
 
     def bind_output(turn: str) -> str:
         """Move to one of the lane's outputs, and say whether it is to be stored."""
@@ -104,7 +108,10 @@ def render(product: Product, processors: int) -> Rendered:
         column = out.let("column", f"{first_column} + ({slot} + {turn}) % {shape.columns}")
         out.bind(product.rows, row)
         out.bind(product.columns, column)
-        within = out.below(row, rows, shape.rows * paired), out.below(column, columns, shape.columns)
+        within = (
+            out.below(row, rows, shape.rows * paired),
+            out.below(column, columns, shape.columns),
+        )
         return all_of([is_writer, *within])
 
     def fetch(side: Factor, axes: Axes, first: str, count: int, multiple: int) -> str:
@@ -128,10 +135,12 @@ def render(product: Product, processors: int) -> Rendered:
         _prefetch_epilogue(out, is_stored, constants_only=False)
 
     sums = _multiply(out, product, shape, left, right, lane)
-    with out.unrolled(shape.kept) as turn:
-        with out.when(is_stored if shape.kept == 1 else bind_output(turn)):
-            out.known[product.sum] = f"{sums}[{turn}]"
-            out.store_point()
+    with (
+        out.unrolled(shape.kept) as turn,
+        out.when(is_stored if shape.kept == 1 else bind_output(turn)),
+    ):
+        out.known[product.sum] = f"{sums}[{turn}]"
+        out.store_point()
     return out.finish(ceil_div(groups, per_block), per_block * shape.lanes)
 
 
@@ -155,7 +164,11 @@ def _prefetch_epilogue(out: KernelWriter, is_stored: str, constants_only: bool) 
     """Load biases and residuals now, so that their latency passes with that of the factors."""
     values = (store.value for store in out.nest.stores)
     for node in scalar.walk(values, out.known, into_reductions=False):
-        if node.op != "load" or node.args or (constants_only and not node.attribute.buffer.constant):
+        if (
+            node.op != "load"
+            or node.args
+            or (constants_only and not node.attribute.buffer.constant)
+        ):
             continue
         early = out.let("early", "0", value_type(node.dtype))
         with out.when(is_stored):
@@ -166,7 +179,7 @@ def _prefetch_epilogue(out: KernelWriter, is_stored: str, constants_only: bool) 
 def _multiply(
     out: KernelWriter, product: Product, shape: Shape, left: str, right: str, lane: str
 ) -> str:
-    """An array that starts with the finished sums of this lane, if it is in a group's first warp."""
+    """An array that, in a group's first warp, starts with the lane's finished sums."""
     dtype = product.sum.dtype
     sums = out.array("sums", dtype, shape.outputs)
     with out.unrolled(shape.steps * shape.width) as term:

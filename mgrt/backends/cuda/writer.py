@@ -98,13 +98,13 @@ class KernelWriter:
             with self.block(""):
                 yield "0"
             return
-        i = self.fresh("u")
+        i = self.fresh("turn")
         with self.block(f"UNROLL for (int {i} = 0; {i} < {trips}; {i}++)"):
             yield i
 
     @contextmanager
     def loop(self, start: str, end: str, step: int = 1, unroll: int = 1) -> Iterator[str]:
-        i = self.fresh("i")
+        i = self.fresh("at")
         self.line(f"#pragma unroll {unroll}")
         with self.block(f"for (Index {i} = {start}; {i} < {end}; {i} += {step})"):
             yield i
@@ -205,7 +205,7 @@ class KernelWriter:
 
     @contextmanager
     def across_vector(self, axis: Expr, roots: Iterable[Scalar]) -> Iterator[str]:
-        """`VECTOR` steps along an axis from where it is, with wide loads where they are possible."""
+        """`VECTOR` steps along an axis from where it is, with wide loads where possible."""
         vectors = {}
         for node in scalar.walk(roots):
             if is_wide_load(node, axis):
