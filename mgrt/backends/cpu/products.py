@@ -13,7 +13,7 @@ from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, su
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule, Stream, power_of_two_above
 from mgrt.backends.cpu.target import Target
 from mgrt.kernel import scalar
-from mgrt.kernel.loops import Nest, factors, typical
+from mgrt.kernel.loops import TYPICAL_SIZE, Nest, factors, stride, typical
 from mgrt.kernel.normal_form import Run, contiguous_runs
 from mgrt.kernel.packing import is_packable_now, pack
 from mgrt.kernel.scalar import Scalar
@@ -69,6 +69,10 @@ def prepare(nest: Nest, target: Target) -> list[Nest] | None:
     found = find_product(nest)
     if found is None:
         return None
+    if _reads_across_rows(found):
+        others = [(axis,) for axis in nest.axes if axis in found.inputs.axes]
+        *copies, nest = pack(nest, found.inputs, [*others, found.terms])
+        return copies + (prepare(nest, target) or [nest])
     weights, column, lanes = found.weights, found.column, target.lanes(found.node.dtype.itemsize)
     if not is_packable_now(weights):
         few_rows = typical(product(map(extent_of, found.rows))) < MANY_ROWS
@@ -84,6 +88,15 @@ def prepare(nest: Nest, target: Target) -> list[Nest] | None:
     others = [(a,) for a in nest.axes if a in weights.axes and a not in found.columns]
     blocks = {columns[-1]: lanes // split} | ({terms[-1]: split} if split > 1 else {})
     return pack(nest, weights, [*others, *columns, *terms], blocks)
+
+
+def _reads_across_rows(found: Product) -> bool:
+    """Whether each term of the inputs is in another page, and is read often enough to copy."""
+    return (
+        len(found.terms) == 1
+        and stride(found.inputs.attribute.position, found.terms[0]) >= TYPICAL_SIZE
+        and typical(product(map(extent_of, found.columns))) >= TYPICAL_SIZE
+    )
 
 
 def _choose_split(nest: Nest, found: Product, columns: Run, terms: list[Run], lanes: int) -> int:
@@ -157,6 +170,8 @@ def _tiles(
     if not found.weights.attribute.buffer.padded and isinstance(extent_of(column), int):
         lanes = min(lanes, power_of_two_above(extent_of(column)))
     most = ceil_div(typical(extent_of(column)), lanes)
+    if not isinstance(extent_of(column), int):
+        most = target.registers // 2 if row is None else target.registers // 8
     if row is None:
         for vectors in range(1, min(most, target.registers // 2) + 1):
             yield Loop(column, lanes, vectors), None

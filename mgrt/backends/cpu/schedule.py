@@ -36,7 +36,7 @@ class Loop(NamedTuple):
         if isinstance(extent, int):
             unrolls = [self.unroll]
         else:
-            unrolls = [self.unroll] * (self.unroll > 1) + [3] * (self.unroll > 4)
+            unrolls = [self.unroll >> halvings for halvings in range(self.unroll.bit_length() - 1)]
         for unroll in unrolls:
             count = (extent - start) // (lanes * unroll)
             found.append(Segment(start, count, unroll, False))

@@ -2,33 +2,69 @@
 
 from __future__ import annotations
 
+from mgrt._core import sizes
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product
 from mgrt.backends.cpu.addressing import SHORTEST_RUN
 from mgrt.backends.cpu.products import LATENCY_SLOTS, LONG_EPILOGUE
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule, power_of_two_above
 from mgrt.backends.cpu.target import Target
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, factors, stride, typical
+from mgrt.kernel.loops import Nest, Store, factors, row_major, stride, typical
 from mgrt.kernel.normal_form import contiguous_runs
 from mgrt.kernel.packing import is_packable_now, pack
-from mgrt.kernel.scalar import Scalar
+from mgrt.kernel.scalar import Buffer, Scalar
 
 UNROLLED_OPERATIONS = 2400  # in one trip; past this, unrolling only costs time to compile
+CHUNK = 1 << 15  # terms of a long reduction in one task
+FEW_RESULTS = 16
 MAX_WINDOW = 11  # a window this wide is unrolled, so that neighbouring points share loads
 
 
 def prepare(nest: Nest) -> list[Nest]:
-    """Lay a constant factor out along the axis that its partner's vectors will follow."""
+    """Lay a constant factor out along the axis that its partner's vectors will follow.
+
+    Without one, a long reduction is cut up for threads.
+    """
     if len(nest.reductions) != 1 or (pair := factors(nest.reductions[0])) is None:
-        return [nest]
+        return _in_chunks(nest)
     inputs, weights = pair
     terms = nest.reductions[0].attribute.axes
     if not is_packable_now(weights) or not weights.axes.issuperset(terms):
-        return [nest]
+        return _in_chunks(nest)
     own = [(axis,) for axis in nest.axes if axis in weights.axes]
     runs = contiguous_runs(nest, terms, ignoring=weights)
     vector = [run for run in own if _is_unit(inputs.attribute.position, run[0])][-1:]
     return pack(nest, weights, [run for run in own if run not in vector] + runs + vector)
+
+
+def _in_chunks(nest: Nest) -> list[Nest]:
+    """A long reduction to a few results, as one over chunks that threads can share and a rest."""
+    results = product(map(extent_of, nest.axes))
+    if len(nest.reductions) != 1 or not isinstance(results, int) or results > FEW_RESULTS:
+        return [nest]
+    (node,) = nest.reductions
+    kind, (long, *inner), guards = node.attribute
+    if guards or not node.axes.issuperset(nest.axes):
+        return [nest]
+    length = max(CHUNK // typical(product(map(extent_of, inner))), 1)
+    count = extent_of(long) // length
+    if length == 1 or (isinstance(count, int) and count < 4):
+        return [nest]
+
+    def over(part: Expr, start: Dim) -> Scalar:
+        alone = Nest((), (Store(partials, 0, node),))
+        return alone.rewrite({long: start + part}, {long: (part,)}).stores[0].value
+
+    chunk = sizes.axis("chunk", count)
+    partials = Buffer(node.dtype, count * results)
+    position = row_major((chunk, *nest.axes), (count, *map(extent_of, nest.axes)))
+    store = Store(partials, position, over(sizes.axis("within", length), chunk * length))
+    total = scalar.reduce(kind, [chunk], scalar.load(partials, position))
+    if extent_of(long) % length != 0:
+        rest = over(sizes.axis("rest", extent_of(long) % length), count * length)
+        total = scalar.combine(kind, total, rest)
+    final = nest.rewrite(replace=lambda other: total if other is node else other)
+    return [Nest((chunk, *nest.axes), (store,), nest.predicate), final]
 
 
 def _is_unit(position: Dim, axis: Expr) -> bool:
@@ -37,6 +73,11 @@ def _is_unit(position: Dim, axis: Expr) -> bool:
 
 def _length(axis: Expr) -> int:
     return typical(extent_of(axis))
+
+
+def _few(axis: Expr) -> int | None:
+    """The extent of an axis that is known to be short."""
+    return _length(axis) if isinstance(extent_of(axis), int) and _length(axis) < 8 else None
 
 
 def _lanes_for(axis: Expr, lanes: int) -> int:
@@ -98,12 +139,9 @@ def _transposing(nest: Nest, lanes: int) -> Schedule | None:
     if axis is None:
         return None
 
-    def few(axis: Expr) -> int | None:
-        return _length(axis) if isinstance(extent_of(axis), int) and _length(axis) < 8 else None
-
     # Each stored vector is picked out of a few loaded ones; unrolling uses their cache lines up.
-    stored = few(last) or _lanes_for(last, lanes)
-    loaded = few(axis) or (_lanes_for(axis, lanes) if few(last) else SHORTEST_RUN)
+    stored = _few(last) or _lanes_for(last, lanes)
+    loaded = _few(axis) or (_lanes_for(axis, lanes) if _few(last) else SHORTEST_RUN)
     light = _operations([store.value for store in nest.stores]) < LONG_EPILOGUE
     unroll = _unroll_for(axis, loaded, lanes // loaded if light else 1)
     loops = [Loop(a) for a in others if a != axis] + [
@@ -119,6 +157,11 @@ def _along(
     """Loops with vectors along the last of the candidates, and the one before if that is short."""
     loops = {axis: Loop(axis) for axis in outer + candidates}
     most = min(max(UNROLLED_OPERATIONS // _operations([s.value for s in nest.stores]), 1), 4)
+    if len(candidates) > 1 and (few := _few(candidates[-1])) and few.bit_count() > 1:
+        # A whole number of vectors holds a whole number of these short rows.
+        *_, before, last = candidates
+        loops |= {before: Loop(before, _lanes_for(before, lanes)), last: Loop(last, few)}
+        return list(loops.values()), (before, last)
     for axis in reversed(candidates[-2:]):
         taken = _lanes_for(axis, lanes)
         # Guards on an axis that is unrolled in full are decided now.
@@ -140,6 +183,9 @@ def _across_terms(
     if rows and not others and len(nest.reductions) == 1:
         # Several results at once share the adding across lanes, and fill the epilogue's vectors.
         most = min(max(256 // _operations(nest.reductions[0].args), 1), target.registers // 4)
+        terms = product(map(extent_of, nest.reductions[0].attribute.axes))
+        if not isinstance(terms, int) or terms > 32 * lanes:
+            most = min(most, 4)  # long rows gain little, and each is a stream from memory
         together = _lanes_for(rows[-1], min(power_of_two_above(most + 1) // 2, lanes))
         loops[-1] = Loop(rows[-1], together)
         vector = (rows[-1],) * (together > 1)
