@@ -30,7 +30,7 @@ def execute(options: argparse.Namespace) -> None:
     if missing := [port for port in model.inputs if port.name not in inputs]:
         raise ValueError(f"missing inputs: {describe(missing)}")
     results = [np.asarray(result) for result in model(*(inputs[p.name] for p in model.inputs))]
-    names = [port.name for port in model.outputs]
+    names = [port.name for port in model.outputs or ()]
 
     table = new_table("output", "dtype", "shape", "min", "mean", "max")
     for name, result in zip(names, results, strict=True):

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from mgrt import ops
+from mgrt._core import var
 from mgrt._core.errors import ModelError
 from mgrt._core.graph import Constant
 from mgrt._core.guards import Size
 from mgrt._core.tensor import Tensor
-from mgrt._core.var import Var, current_graph
+from mgrt._core.var import Var
 from mgrt.ops.arguments import Length
 
 # Enough for the pads of any tensor. Larger constants are the compiler's to fold.
@@ -60,15 +61,15 @@ def is_small(shape: Sequence[Length]) -> bool:
 
 def as_var(edge: Edge) -> Var:
     """An edge as a value in the graph that is being traced."""
-    if isinstance(edge, Var):
-        return edge
-    if isinstance(edge, Tensor):
-        return ops.astype(edge, edge.dtype)
+    graph = var.current_graph()
+    assert graph is not None
     if isinstance(edge, Constant):
-        return current_graph().constant(edge)
+        return graph.constant(edge)
+    if not isinstance(edge, Known):
+        return var.as_var(edge, graph)
     if edge.is_constant:
-        return as_var(Constant(edge.elements.astype(edge.dtype)))
-    return ops.asarray(edge.elements.tolist(), dtype=edge.dtype)
+        return graph.constant(Constant(edge.elements.astype(edge.dtype)))
+    return var.as_var(ops.asarray(edge.elements.tolist(), dtype=edge.dtype), graph)
 
 
 def as_operand(edge: Edge) -> Var | Known:

@@ -95,7 +95,7 @@ def _as_graph(model: Subgraph, inputs: Sequence[Port], options: Mapping[str, Any
     for name, dtype, shape in inputs:
         if shape is None:
             raise GraphError(f"input {name!r} declares no shape: pin it with `shapes`")
-        dims = [
+        dims: list[Any] = [
             size if isinstance(size, int) else symbol(size or f"{name}.shape[{axis}]", 2)
             for axis, size in enumerate(shape)
         ]

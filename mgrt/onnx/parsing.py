@@ -156,10 +156,11 @@ class _Parser:
             AttributeProto.TENSOR: lambda attribute: read_tensor(attribute.t, self.path),
             AttributeProto.GRAPH: lambda attribute: bodies[attribute.name],
         }
-        formal, attributes = schema.attributes, {}
+        formal: dict[str, Any] = schema.attributes
+        attributes = {}
         for attribute in proto.attribute:
             name = attribute.name
-            if name not in formal or int(formal[name].type) != attribute.type:
+            if name not in formal or formal[name].type.value != attribute.type:
                 raise ModelError(f"the opset has no attribute {name!r} of this type")
             if attribute.type not in readers:
                 raise ModelError(f"the attribute {name!r} is not supported")

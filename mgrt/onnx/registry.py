@@ -19,14 +19,14 @@ from typing import Annotated, Any, Literal, TypeVar
 import numpy as np
 
 from mgrt._core.errors import ModelError
-from mgrt._core.var import Var
 from mgrt.onnx import known
-from mgrt.onnx.known import Edge, Known, Length
+from mgrt.onnx.known import Edge, Known
+from mgrt.ops.arguments import Array, Length
 
 NEWEST_OPSET = 29
 
 Unread = Annotated[Edge, lambda edge: edge]
-Operand = Annotated[Var | Known, known.as_operand]
+Operand = Annotated[Array | Known, known.as_operand]
 Lengths = Annotated[Sequence[Length], known.as_lengths]
 Ints = Annotated[Sequence[int], known.as_ints]
 Floats = Annotated[Sequence[float], known.as_floats]

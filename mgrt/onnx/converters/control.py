@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from mgrt._core.errors import GraphError
-from mgrt._core.var import Var
 from mgrt.onnx.known import Edge, Known, as_var
 from mgrt.onnx.registry import Operand, converter
+from mgrt.ops.arguments import Array
 from mgrt.transforms.control import cond
 
 Branch = Callable[[], Sequence[Edge]]
@@ -26,5 +26,5 @@ def if_(condition: Operand, *, then_branch: Branch, else_branch: Branch) -> Sequ
     )
 
 
-def _trace(branch: Branch) -> list[Var]:
+def _trace(branch: Branch) -> list[Array]:
     return [as_var(edge) for edge in branch()]

@@ -12,18 +12,18 @@ import numpy as np
 from mgrt import nn, ops
 from mgrt._core.errors import ModelError
 from mgrt._core.guards import size_max, size_min
-from mgrt._core.var import Var
 from mgrt.kernel.scalar import is_float
 from mgrt.onnx import known
-from mgrt.onnx.known import Edge, Known, Length, as_var
+from mgrt.onnx.known import Edge, Known, as_var
 from mgrt.onnx.registry import Operand, Unread, converter
+from mgrt.ops.arguments import Array, Length
 
 Rule = Callable[..., Any]
 
 
 def _unary(name: str, since: int, function: Rule, fold: Rule | None = None) -> None:
     @converter(name, since=since, fold=fold)
-    def convert(x: Var) -> Var:
+    def convert(x: Array) -> Array:
         return function(x)
 
 
@@ -31,13 +31,13 @@ def _binary(
     name: str, since: int, function: Rule, fold: Rule | None = None, dtype: type | None = None
 ) -> None:
     @converter(name, since=since, fold=fold, fold_dtype=dtype)
-    def convert(a: Var, b: Var) -> Var:
+    def convert(a: Array, b: Array) -> Array:
         return function(a, b)
 
 
 def _variadic(name: str, function: Rule, fold: Rule) -> None:
     @converter(name, since=8, fold=lambda *elements: reduce(fold, elements))
-    def convert(*terms: Var) -> Var:
+    def convert(*terms: Array) -> Array:
         return reduce(function, terms)
 
 
@@ -98,7 +98,7 @@ _variadic("Sum", ops.add, operator.add)
 
 
 @converter("Mean", since=8)
-def mean(*terms: Var) -> Var:
+def mean(*terms: Array) -> Array:
     return reduce(ops.add, terms) / len(terms)
 
 
@@ -109,7 +109,7 @@ def _truncated_quotient(a: Length, b: Length) -> Length:
 
 
 @converter("Div", since=7, fold=_truncated_quotient)
-def divide(a: Var, b: Var) -> Var:
+def divide(a: Array, b: Array) -> Array:
     """Integers round towards zero, as in C."""
     return a / b if is_float(a.dtype) else (a - ops.fmod(a, b)) // b
 
@@ -122,7 +122,7 @@ def modulo(a: Unread, b: Unread, *, fmod: Literal[0, 1] = 0) -> Edge:
 
 
 @converter("Pow", since=7)
-def power(x: Var, exponent: Operand) -> Var:
+def power(x: Array, exponent: Operand) -> Array:
     """The result has the dtype of the base."""
     if (
         isinstance(exponent, Known)
@@ -136,18 +136,18 @@ def power(x: Var, exponent: Operand) -> Var:
 
 
 @converter("Where", since=9, fold=lambda condition, a, b: a if condition else b)
-def where(condition: Var, a: Var, b: Var) -> Var:
+def where(condition: Array, a: Array, b: Array) -> Array:
     return ops.where(condition, a, b)
 
 
 @converter("Clip", since=6)
-def clip(x: Var, min: Var | None = None, max: Var | None = None) -> Var:
+def clip(x: Array, min: Array | None = None, max: Array | None = None) -> Array:
     """Where the bounds cross, the upper one wins."""
     return ops.clip(x, min, max)
 
 
 @converter("IsInf", since=10)
-def is_infinite(x: Var, *, detect_negative: int = 1, detect_positive: int = 1) -> Var:
+def is_infinite(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
     return ops.isinf(x) & ops.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
@@ -180,35 +180,35 @@ def cast_like(x: Operand, like: Operand, *, saturate: int = 1, round_mode: str =
 
 
 @converter("HardSigmoid", since=6)
-def hard_sigmoid(x: Var, *, alpha: float = 0.2, beta: float = 0.5) -> Var:
+def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
     return nn.hard_sigmoid(x, alpha, beta)
 
 
 @converter("LeakyRelu", since=6)
-def leaky_relu(x: Var, *, alpha: float = 0.01) -> Var:
+def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
     return nn.leaky_relu(x, alpha)
 
 
 @converter("ThresholdedRelu", since=10)
-def thresholded_relu(x: Var, *, alpha: float = 1.0) -> Var:
+def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
     return ops.where(x > alpha, x, 0)
 
 
 @converter("Elu", since=6)
-def elu(x: Var, *, alpha: float = 1.0) -> Var:
+def elu(x: Array, *, alpha: float = 1.0) -> Array:
     return ops.where(x < 0, alpha * ops.expm1(x), x)
 
 
 @converter("Selu", since=6)
-def selu(x: Var, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Var:
+def selu(x: Array, *, alpha: float = 1.67326324, gamma: float = 1.05070099) -> Array:
     return gamma * elu(x, alpha=alpha)
 
 
 @converter("Swish", since=24)
-def swish(x: Var, *, alpha: float = 1.0) -> Var:
+def swish(x: Array, *, alpha: float = 1.0) -> Array:
     return x * nn.sigmoid(alpha * x)
 
 
 @converter("Gelu", since=20)
-def gelu(x: Var, *, approximate: Literal["none", "tanh"] = "none") -> Var:
+def gelu(x: Array, *, approximate: Literal["none", "tanh"] = "none") -> Array:
     return nn.gelu(x, approximate=approximate == "tanh")

@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from mgrt import ops
-from mgrt._core.var import Var
 from mgrt.kernel.scalar import is_float
 from mgrt.onnx.known import Known, as_var
 from mgrt.onnx.registry import Ints, Operand, converter
-from mgrt.ops.arguments import as_axes, as_axis
+from mgrt.ops.arguments import Array, as_axes, as_axis
 from mgrt.ops.dtypes import widened
 
 # Takes a Var, `axis` and `keepdims`.
-Reducer = Callable[..., Var]
+Reducer = Callable[..., Array]
 
 
 def _reduction(name: str, reducer: Reducer, fold: Callable[[Any], Any] | None = None) -> None:
@@ -33,7 +32,7 @@ def _reduction(name: str, reducer: Reducer, fold: Callable[[Any], Any] | None = 
         return ops.astype(result, x.dtype, copy=False)
 
 
-def _extreme(x: Var, *, axis: tuple[int, ...], keepdims: bool, largest: bool) -> Var:
+def _extreme(x: Array, *, axis: tuple[int, ...], keepdims: bool, largest: bool) -> Array:
     """Over no elements, the maximum is the lowest value of the dtype, and vice versa."""
     if all(x.shape[each] != 0 for each in axis):
         return (ops.max if largest else ops.min)(x, axis=axis, keepdims=keepdims)
@@ -47,7 +46,7 @@ def _extreme(x: Var, *, axis: tuple[int, ...], keepdims: bool, largest: bool) ->
     return ops.full(shape, limits[largest], dtype=x.dtype)
 
 
-def _log_sum_exp(x: Var, *, axis: tuple[int, ...], keepdims: bool) -> Var:
+def _log_sum_exp(x: Array, *, axis: tuple[int, ...], keepdims: bool) -> Array:
     peak = _extreme(x, axis=axis, keepdims=True, largest=True)
     peak = ops.where(ops.isfinite(peak), peak, 0)
     total = ops.sum(ops.exp(x - peak), axis=axis, keepdims=keepdims)
@@ -68,7 +67,7 @@ _reduction("ReduceLogSumExp", _log_sum_exp)
 
 def _position(name: str, find: Reducer) -> None:
     @converter(name, since=1)
-    def convert(x: Var, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Var:
+    def convert(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Array:
         axis = as_axis(axis, x.ndim)
         if not select_last_index:
             return find(x, axis=axis, keepdims=bool(keepdims))
@@ -80,10 +79,10 @@ _position("ArgMin", ops.argmin)
 
 
 @converter("GlobalAveragePool", since=1)
-def global_average_pool(x: Var) -> Var:
+def global_average_pool(x: Array) -> Array:
     return ops.mean(x, axis=tuple(range(2, x.ndim)), keepdims=True)
 
 
 @converter("GlobalMaxPool", since=1)
-def global_max_pool(x: Var) -> Var:
+def global_max_pool(x: Array) -> Array:
     return ops.max(x, axis=tuple(range(2, x.ndim)), keepdims=True)

@@ -16,11 +16,9 @@ import numpy as np
 from mgrt import nn, ops
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.guards import size_max
-from mgrt._core.var import Var
 from mgrt.kernel.scalar import is_float
-from mgrt.onnx.known import Length
 from mgrt.onnx.registry import Floats, Ints, Lengths, Unread, converter
-from mgrt.ops.arguments import as_axes
+from mgrt.ops.arguments import Array, Length, as_axes
 
 Mode = Literal["nearest", "linear"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -33,7 +31,7 @@ Transformation = Literal[
     "asymmetric",
 ]
 
-_ROUNDINGS: dict[Rounding, Callable[[Var, Length], Any]] = {
+_ROUNDINGS: dict[Rounding, Callable[[Array, Length], Any]] = {
     "floor": lambda a, b: a // b,
     "ceil": lambda a, b: -(-a // b),
     "round_prefer_ceil": lambda a, b: (2 * a + b) // (2 * b),
@@ -74,7 +72,7 @@ class _Stretch(NamedTuple):
         rest = self.up - factor * self.down
         return factor if isinstance(rest, int) and rest == 0 else 0
 
-    def sources(self, transformation: Transformation) -> tuple[Var, Length]:
+    def sources(self, transformation: Transformation) -> tuple[Array, Length]:
         """Where each new element lies among the old, as numerators and their denominator."""
         old, new, up, down = self
         index = ops.arange(new, dtype=np.int64)
@@ -90,7 +88,7 @@ class _Stretch(NamedTuple):
 
 @converter("Resize", since=11)
 def resize(
-    x: Var,
+    x: Array,
     roi: Unread | None = None,
     scales: Floats | None = None,
     sizes: Lengths | None = None,
@@ -104,7 +102,7 @@ def resize(
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
-) -> Var:
+) -> Array:
     """`roi` and the last three attributes make no difference in the supported modes."""
     axes = as_axes(axes, x.ndim)
     if bool(scales) == bool(sizes) or len(scales or sizes or ()) != len(axes):
@@ -131,11 +129,11 @@ def resize(
     return x
 
 
-def _take_clamped(x: Var, axis: int, indices: Var) -> Var:
+def _take_clamped(x: Array, axis: int, indices: Array) -> Array:
     return ops.take(x, ops.minimum(ops.maximum(indices, 0), x.shape[axis] - 1), axis=axis)
 
 
-def _interpolate(x: Var, axis: int, numerators: Var, denominator: Length) -> Var:
+def _interpolate(x: Array, axis: int, numerators: Array, denominator: Length) -> Array:
     if not is_float(x.dtype):
         raise ModelError(f"linear interpolation of {x.dtype} is not supported")
     below = numerators // denominator
@@ -147,7 +145,7 @@ def _interpolate(x: Var, axis: int, numerators: Var, denominator: Length) -> Var
 
 @converter("Resize", since=10, until=10)
 @converter("Upsample", since=7, until=9)
-def resize_by_scales(x: Var, scales: Floats, *, mode: Mode = "nearest") -> Var:
+def resize_by_scales(x: Array, scales: Floats, *, mode: Mode = "nearest") -> Array:
     """The nearest element is the one below on an axis that grows, and else the one above."""
     steps: list[tuple[Rounding, list[float]]] = [
         ("ceil", [min(scale, 1.0) for scale in scales]),

@@ -8,11 +8,10 @@ import numpy as np
 
 from mgrt import ops
 from mgrt._core.errors import GraphError, ModelError
-from mgrt._core.var import Var
 from mgrt.kernel.scalar import is_float
 from mgrt.onnx.known import Known, as_lengths, as_var, is_small
 from mgrt.onnx.registry import Ints, Lengths, Operand, converter
-from mgrt.ops.arguments import as_axes, as_axis
+from mgrt.ops.arguments import Array, as_axes, as_axis
 
 
 @converter("Shape", since=1)
@@ -90,7 +89,7 @@ def expand(x: Operand, shape: Lengths) -> Operand:
 
 
 @converter("Tile", since=6)
-def tile(x: Var, repeats: Lengths) -> Var:
+def tile(x: Array, repeats: Lengths) -> Array:
     if len(repeats) != x.ndim:
         raise GraphError(f"expected {x.ndim} repeats, got {repeats}")
     return ops.tile(x, tuple(repeats))
@@ -105,20 +104,18 @@ def constant_of_shape(shape: Lengths, *, value: np.ndarray | None = None) -> Ope
 @converter("Range", since=11)
 def range_(start: Operand, limit: Operand, delta: Operand, *, stash_type: int = 1) -> Operand:
     """Floats are worked out in float64, which is as exact as any `stash_type` asks."""
-    dtype = start.dtype
-    if is_float(dtype):
-        first, last, step = map(_known_float, (start, limit, delta))
-        count = max(math.ceil((last - first) / step), 0)
-        return (first + ops.arange(count, dtype=np.float64) * step).astype(dtype)
+    if is_float(start.dtype):
+        return _float_range(start, limit, delta)
     (first,), (last,), (step,) = map(as_lengths, (start, limit, delta))
-    if all(isinstance(end, int) for end in (first, last, step)):
+    if isinstance(first, int) and isinstance(last, int):
         numbers = range(first, last, step)
         if is_small([len(numbers)]):
-            return Known(list(numbers), dtype)
-    return ops.arange(first, last, int(step), dtype=dtype)
+            return Known(list(numbers), start.dtype)
+    return ops.arange(first, last, int(step), dtype=start.dtype)
 
 
-def _known_float(x: Operand) -> float:
-    if not isinstance(x, Known):
+def _float_range(*bounds: Operand) -> Array:
+    numbers = [bound.elements.item() for bound in bounds if isinstance(bound, Known)]
+    if len(numbers) < len(bounds):
         raise ModelError("floating-point bounds must be constants")
-    return float(x.elements.item())
+    return ops.arange(*numbers, dtype=np.float64).astype(bounds[0].dtype)

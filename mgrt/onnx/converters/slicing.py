@@ -8,10 +8,9 @@ from typing import Literal
 from mgrt import ops
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.guards import size_max
-from mgrt._core.var import Var
-from mgrt.onnx.known import Known, Length, as_var, is_small
+from mgrt.onnx.known import Known, as_var, is_small
 from mgrt.onnx.registry import Ints, Lengths, Operand, converter
-from mgrt.ops.arguments import as_axes, as_axis
+from mgrt.ops.arguments import Array, Length, as_axes, as_axis
 
 # Exporters spell "to the end" as the largest int64. This is as far, with room for arithmetic.
 _FAR = 2**62
@@ -84,13 +83,13 @@ def gather(x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
 
 @converter("Pad", since=2)
 def pad(
-    x: Var,
+    x: Array,
     pads: Lengths,
-    value: Var | float | None = None,
+    value: Array | float | None = None,
     axes: Ints | None = None,
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
-) -> Var:
+) -> Array:
     """Negative pads crop. Only a constant border is added first, and so may itself be cut."""
     axes = as_axes(axes, x.ndim)
     if len(pads) != 2 * len(axes):
@@ -100,11 +99,11 @@ def pad(
     widths, cuts = ([[size_max(sign * n, 0) for n in pair] for pair in pairs] for sign in (1, -1))
     if mode != "constant":
         return ops.pad(_crop(x, cuts), widths, mode)
-    fill = value.reshape(()) if isinstance(value, Var) else value or 0
+    fill = (value or 0) if isinstance(value, float | None) else value.reshape(())
     return _crop(ops.pad(x, widths, constant_values=fill), cuts)
 
 
-def _crop(x: Var, cuts: list[list[Length]]) -> Var:
+def _crop(x: Array, cuts: list[list[Length]]) -> Array:
     for axis, (before, after) in enumerate(cuts):
         if before + after > x.shape[axis]:
             raise GraphError(f"cannot cut {before + after} from axis {axis} of {x.shape}")
@@ -113,7 +112,7 @@ def _crop(x: Var, cuts: list[list[Length]]) -> Var:
 
 
 @converter("Trilu", since=14)
-def triangle(x: Var, k: Var | None = None, *, upper: int = 1) -> Var:
+def triangle(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     diagonals = ops.arange(x.shape[-1]) - ops.arange(x.shape[-2])[:, None]
     offset = 0 if k is None else k.reshape(())
     kept = diagonals >= offset if upper else diagonals <= offset

@@ -8,16 +8,15 @@ from typing import Any, Literal
 from mgrt import nn
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.guards import size_max
-from mgrt._core.var import Var
 from mgrt.nn.windows import per_axis, reach, spatial_rank
 from mgrt.onnx.registry import Ints, converter
-from mgrt.ops.arguments import Length
+from mgrt.ops.arguments import Array, Length
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Margins = list[tuple[Length, Length]]
 
 
-def _steps(x: Var, given: Ints | None, name: str) -> tuple[int, ...]:
+def _steps(x: Array, given: Ints | None, name: str) -> tuple[int, ...]:
     return per_axis(given or 1, spatial_rank(x), name)
 
 
@@ -26,7 +25,7 @@ def _halves(total: Length, auto_pad: AutoPad) -> tuple[Length, Length]:
     return (smaller, larger) if auto_pad == "SAME_UPPER" else (larger, smaller)
 
 
-def _explicit_margins(x: Var, pads: Ints | None, auto_pad: AutoPad) -> Margins:
+def _explicit_margins(x: Array, pads: Ints | None, auto_pad: AutoPad) -> Margins:
     rank = spatial_rank(x)
     if not pads or auto_pad != "NOTSET":
         return [(0, 0)] * rank
@@ -36,7 +35,7 @@ def _explicit_margins(x: Var, pads: Ints | None, auto_pad: AutoPad) -> Margins:
 
 
 def _geometry(
-    x: Var,
+    x: Array,
     extents: Sequence[Length],
     auto_pad: AutoPad,
     pads: Ints | None,
@@ -56,7 +55,7 @@ def _geometry(
     return {"stride": strides, "dilation": dilations, "padding": padding}
 
 
-def _extents(weights: Var, kernel_shape: Ints | None) -> Sequence[Length]:
+def _extents(weights: Array, kernel_shape: Ints | None) -> Sequence[Length]:
     if kernel_shape and tuple(kernel_shape) != weights.shape[2:]:
         raise ModelError(f"kernel_shape is {kernel_shape}, but the weights are {weights.shape}")
     return weights.shape[2:]
@@ -64,9 +63,9 @@ def _extents(weights: Var, kernel_shape: Ints | None) -> Sequence[Length]:
 
 @converter("Conv", since=1)
 def conv(
-    x: Var,
-    weights: Var,
-    bias: Var | None = None,
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
     *,
     auto_pad: AutoPad = "NOTSET",
     dilations: Ints | None = None,
@@ -74,16 +73,16 @@ def conv(
     kernel_shape: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Var:
+) -> Array:
     geometry = _geometry(x, _extents(weights, kernel_shape), auto_pad, pads, strides, dilations)
     return nn.conv(x, weights, bias, groups=group, **geometry)
 
 
 @converter("ConvTranspose", since=1)
 def conv_transpose(
-    x: Var,
-    weights: Var,
-    bias: Var | None = None,
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
     *,
     auto_pad: AutoPad = "NOTSET",
     dilations: Ints | None = None,
@@ -93,7 +92,7 @@ def conv_transpose(
     output_shape: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Var:
+) -> Array:
     extents, sizes = _extents(weights, kernel_shape), x.shape[2:]
     strides, dilations = _steps(x, strides, "strides"), _steps(x, dilations, "dilations")
     extras = list(per_axis(output_padding or 0, len(sizes), "output_padding", least=0))
@@ -125,7 +124,7 @@ def conv_transpose(
 
 @converter("MaxPool", since=1)
 def max_pool(
-    x: Var,
+    x: Array,
     *,
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
@@ -134,7 +133,7 @@ def max_pool(
     pads: Ints | None = None,
     storage_order: int = 0,
     strides: Ints | None = None,
-) -> Var:
+) -> Array:
     """`storage_order` concerns only the second output, the indices, which is refused."""
     geometry = _geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
     return nn.max_pool(x, kernel_shape, ceil_mode=_rounds_up(ceil_mode, auto_pad), **geometry)
@@ -142,7 +141,7 @@ def max_pool(
 
 @converter("AveragePool", since=1)
 def average_pool(
-    x: Var,
+    x: Array,
     *,
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
@@ -151,7 +150,7 @@ def average_pool(
     dilations: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Var:
+) -> Array:
     return nn.avg_pool(
         x,
         kernel_shape,
