@@ -180,6 +180,19 @@ def test_a_queued_failure_outlives_its_function(node):
         node.synchronize()
 
 
+def test_a_dropped_function_frees_its_graph_and_then_its_code(calls, capfd):
+    def freed():
+        gc.collect()
+        return np.array([standin.count("cuGraphExecDestroy"), standin.count("cuModuleUnload")])
+
+    function = mgrt.compile(layers, device="gpu0")
+    function(rows(2))
+    before = freed()
+    del function
+    assert (freed() - before).tolist() == [1, 1]
+    assert capfd.readouterr().err == ""
+
+
 def test_each_thread_gets_its_own_answers_and_errors(look_up):
     def work(index):
         for _ in range(50):

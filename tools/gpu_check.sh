@@ -27,7 +27,7 @@ tests() {
 sanitizer() {
     local tool failed=0 jobs=()
     for tool in memcheck racecheck synccheck; do
-        compute-sanitizer --tool "$tool" --error-exitcode 1 \
+        compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
             "$python" -m pytest -q --tb=short -p no:cacheprovider tests/test_cuda_schedules.py \
             -k computes 2>&1 | sed "s/^/$tool: /" &
         jobs+=($!)

@@ -403,6 +403,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
     IN_CONTEXT;
+    for (const auto& node : executable->nodes) REQUIRE(node.function->entry, INVALID_HANDLE);
     delete executable;
     return CUDA_SUCCESS;
 }

@@ -24,6 +24,7 @@ cdef class KernelChain:
     cdef CUgraphExec executable
     cdef vector[KernelNode] nodes
     cdef Launch idle
+    cdef object code_owner  # so that no module is unloaded while a graph refers to it
 
     cdef int append(self, const Launch* call) except -1
     cdef int instantiate(self) except -1
@@ -32,7 +33,7 @@ cdef class KernelChain:
     cdef int launch(self, CUstream stream) except -1
 
 
-cdef KernelChain new_chain(Device device)
+cdef KernelChain new_chain(Device device, object code_owner)
 # Queues a single kernel, with no graph.
 cdef int launch_kernel(Device device, CUstream stream, const Launch* call) except -1
 # A call that copies `arguments[2]` bytes, a multiple of 16, to `arguments[0]` from `arguments[1]`.

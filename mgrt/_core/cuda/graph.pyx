@@ -103,9 +103,10 @@ cdef class KernelChain:
         return self.device.check(result, "launch a graph")
 
 
-cdef KernelChain new_chain(Device device):
+cdef KernelChain new_chain(Device device, object code_owner):
     cdef KernelChain chain = KernelChain.__new__(KernelChain)
     chain.device = device
+    chain.code_owner = code_owner
     chain.idle = copy_call(device, NOTHING_TO_COPY)
     chain.idle.tasks = 1
     device.check(cu.cuGraphCreate(&chain.graph, 0), "make a graph")

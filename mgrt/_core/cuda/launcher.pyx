@@ -54,7 +54,7 @@ cdef class GraphLauncher(Launcher):
                 for position in range(self.patch_count):
                     patch = &self.patches[position]
                     patch.argument[0] = externals[patch.external].value
-                self._launch(0)
+                self._launch(0, program)
                 self.stream.defer(self, program)
         finally:
             self.device.leave(previous)
@@ -71,26 +71,23 @@ cdef class GraphLauncher(Launcher):
             patch = &self.patches[position]
             patch.argument[0] = self.staging.places[patch.external].value
         self.staging.send(externals)
-        self._launch(
-            (COPIES_IN if self.staging.copy_in[2] else 0)
-            | (COPIES_OUT if self.staging.copy_out[2] else 0)
-        )
+        cdef int shape = COPIES_IN if self.staging.copy_in[2] else 0
+        shape |= COPIES_OUT if self.staging.copy_out[2] else 0
+        self._launch(shape, program)
         self.stream.wait_for(self, program)
         return self.staging.receive(externals)
 
-    cdef int _launch(self, int shape) except -1:
-        if self.step_count == 0:
-            return 0
+    cdef int _launch(self, int shape, object program) except -1:
         cdef KernelChain chain = self.chains[shape]
         if chain is None:
-            chain = self.chains[shape] = self._build(shape)
+            chain = self.chains[shape] = self._build(shape, program.steps)
         else:
             self._update(chain, shape)
         self.rebound[shape] = False
         return chain.launch(self.stream.handle)
 
-    cdef KernelChain _build(self, int shape):
-        cdef KernelChain chain = new_chain(self.device)
+    cdef KernelChain _build(self, int shape, object code_owner):
+        cdef KernelChain chain = new_chain(self.device, code_owner)
         cdef Launch copy
         cdef int step
         if shape & COPIES_IN:
