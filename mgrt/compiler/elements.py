@@ -16,6 +16,7 @@ from mgrt._core.sizes import Expr, is_axis, symbols_of
 from mgrt.compiler.flow import Node
 from mgrt.kernel import Dim, Index, scalar
 from mgrt.kernel.bodies import ErrorMaker
+from mgrt.kernel.loops import index_over
 from mgrt.kernel.scalar import Guards, Scalar
 
 
@@ -39,12 +40,6 @@ class Access(NamedTuple):
         while loops and loops[-1] not in needed:
             loops.pop()
         return self._replace(loops=tuple(loops))
-
-
-def index_over(name: str, extents: Sequence[Dim]) -> tuple[Index, tuple[Expr, ...]]:
-    """An index that covers a shape, and its loop variables: an extent of 1 needs none."""
-    index = [0 if n == 1 else sizes.axis(f"{name}{axis}", n) for axis, n in enumerate(extents)]
-    return tuple(index), tuple(at for at in index if isinstance(at, Expr))
 
 
 class Reader(ABC):

@@ -14,11 +14,11 @@ from math import inf
 from mgrt._core.guards import SizeContext
 from mgrt._core.primitive import Kind
 from mgrt._core.sizes import Expr, extent_of, product
-from mgrt.compiler.elements import Access, Reader, index_over
+from mgrt.compiler.elements import Access, Reader
 from mgrt.compiler.flow import Flow, Node
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.bodies import ErrorMaker
-from mgrt.kernel.loops import typical
+from mgrt.kernel.loops import index_over, typical
 from mgrt.kernel.scalar import Scalar
 
 MAX_FUSED = 384  # elements computed at one point of a kernel; bounds the time to compile it
@@ -26,6 +26,7 @@ MAX_EPILOGUE = 48
 MAX_ROW = 1 << 15  # a longer row leaves the cache between two passes, and deserves many threads
 MAX_ROW_PASSES = 3  # what a softmax or a norm makes over its row
 FEW_ELEMENTS = 256  # repeating this little work is cheaper than another kernel
+WHOLE_AXES = (Kind.REDUCTION, Kind.ROUTINE)  # other kernels do not join theirs
 
 
 @dataclass(eq=False)
@@ -63,7 +64,7 @@ class _Fuser(Reader):
         self, flow: Flow, size_context: SizeContext, stored: set[Node], enabled: bool
     ) -> None:
         super().__init__(size_context, {node: place for place, node in enumerate(flow.nodes)})
-        self.flow, self.stored, self.enabled = flow, stored, enabled
+        self.flow, self.stored, self.enabled = flow, set(stored), enabled
         self.uses: dict[Node, list[tuple[Group, Access]]] = {node: [] for node in flow.nodes}
         self.groups: list[Group] = []
         self.reading: Group
@@ -72,6 +73,9 @@ class _Fuser(Reader):
 
     def run(self) -> list[Group]:
         consumers = self.flow.consumers()
+        for node in self.flow.nodes:
+            if node.kind == Kind.ROUTINE:
+                self.stored.update((node, *node.inputs))
         for node in reversed(self.flow.nodes):
             if node.kind == Kind.CONTRACTION:
                 self.claim_epilogue(node, consumers)
@@ -123,7 +127,7 @@ class _Fuser(Reader):
             index, axes = index_over("i", node.dims)
             group = Group([], Access(index, axes), self.positions[node])
             group.contraction = self.epilogue_ends.get(node)
-            group.row_axes = frozenset(axes) if node.kind == Kind.REDUCTION else None
+            group.row_axes = frozenset(axes) if node.kind in WHOLE_AXES else None
             self.groups.append(group)
             if node.predicate is not None:
                 self.uses[node.predicate].append((group, Access((), (), direct=True)))
@@ -213,6 +217,9 @@ class _Fuser(Reader):
         if node.kind == Kind.ELEMENTWISE:
             for operand in node.inputs:
                 self.read(operand, self.operand_access(operand, access, node.dims))
+        elif node.kind == Kind.ROUTINE:
+            for operand in node.inputs:
+                self.read(operand, Access((), (), direct=True))
         else:
             self.element(node, access)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from mgrt.compiler.rewrites import single_number
 from mgrt.kernel import Dim, Index, scalar
 from mgrt.kernel.bodies import ErrorMaker
 from mgrt.kernel.loops import Nest, Store, factors, row_major, stride
+from mgrt.kernel.procedures import Array, Result, routine
+from mgrt.kernel.routines import out_of_range
 from mgrt.kernel.scalar import Buffer, Scalar
 
 
@@ -61,13 +64,26 @@ class Lowering(Reader):
         self.values: dict[tuple[Node, Access], Scalar] = {}
 
     def lower(self, group: Group) -> Nest:
+        first = group.stored[0]
+        nest = self.lower_routine(first) if first.kind == Kind.ROUTINE else self.lower_fused(group)
+        return replace(nest, predicate=first.predicate and self.placements[first.predicate].buffer)
+
+    def lower_routine(self, node: Node) -> Nest:
+        buffer, strides = self.placements.setdefault(node, new_placement(node))
+        check = scalar.Check(self.status, self.error_code(node, out_of_range), 0, ())
+        placed = ((x, self.placement(x)) for x in node.inputs)
+        operands = [Array(place.buffer, x.dims, place.strides) for x, place in placed]
+        result = Result(buffer, node.dims, strides, check)
+        return routine(node.primitive.body, result, operands, node.attributes)
+
+    def lower_fused(self, group: Group) -> Nest:
         self.values = {}
         for node in sorted(group.computed, key=self.positions.__getitem__):
             for access in group.computed[node]:
                 self.values[node, access] = self.element(node, access)
         values = [self.values[node, group.own] for node in group.stored]
 
-        index, first = group.own.index, group.stored[0]
+        index = group.own.index
         fixed = [self.placements[node] for node in group.stored if node in self.placements]
         model = fixed[0].position(index) if fixed else self.model_position(group, values)
         order = _order_like(model, index)
@@ -76,9 +92,7 @@ class Lowering(Reader):
             placement = self.placements.setdefault(node, new_placement(node, order))
             stores.append(Store(placement.buffer, placement.position(index), value))
         axes = tuple(at for axis in order if isinstance(at := index[axis], Expr))
-        return Nest(
-            axes, tuple(stores), first.predicate and self.placements[first.predicate].buffer
-        )
+        return Nest(axes, tuple(stores))
 
     def model_position(self, group: Group, values: list[Scalar]) -> Dim:
         """A position whose order of axes the group's results should share."""
@@ -107,11 +121,13 @@ class Lowering(Reader):
         number = 0 if 0 in node.dims else single_number(node)
         if number is not None:
             return scalar.const(number, node.dtype)
-        placement = self.constant(node) if node.primitive is CONSTANT else self.placements[node]
+        placement = self.placement(node)
         guards = () if placement.buffer.immediate else access.guards
         return scalar.load(placement.buffer, placement.position(access.index), guards)
 
-    def constant(self, node: Node) -> Placement:
+    def placement(self, node: Node) -> Placement:
+        if node.primitive is not CONSTANT:
+            return new_placement(node) if 0 in node.dims else self.placements[node]
         (constant,) = node.attributes
         if not constant.array.flags.c_contiguous:
             if "contiguous" not in constant.derived:
@@ -121,8 +137,12 @@ class Lowering(Reader):
         return Placement(self.constants.setdefault(constant, buffer), dense_strides(node.dims))
 
     def check(self, node: Node, value: Scalar, limit: Dim, error: ErrorMaker, at: Access) -> Scalar:
+        code = self.error_code(node, error)
+        return scalar.checked(value, scalar.Check(self.status, code, limit, at.guards))
+
+    def error_code(self, node: Node, error: ErrorMaker) -> int:
         self.errors.append(partial(_located, error, node.origin and node.origin.location))
-        return scalar.checked(value, scalar.Check(self.status, len(self.errors), limit, at.guards))
+        return len(self.errors)
 
 
 def share_placements(flow: Flow, placements: dict[Node, Placement]) -> None:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from mgrt.compiler.elements import index_over
 from mgrt.compiler.lowering import Placement
 from mgrt.kernel import Index, scalar
-from mgrt.kernel.loops import Nest, Store
+from mgrt.kernel.loops import Nest, Store, index_over
 from mgrt.kernel.normal_form import with_buffers
 from mgrt.kernel.scalar import Buffer
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from mgrt._core import sizes
 from mgrt._core.sizes import Expr, extent_of, is_axis, product, substitute, symbols_of
-from mgrt.kernel import Dim, scalar
+from mgrt.kernel import Dim, Index, scalar
 from mgrt.kernel.scalar import Buffer, Scalar
 
 # What a schedule takes a run-time size to be. Schedules never look at the sizes of one call.
@@ -55,10 +56,15 @@ class Nest:
         return [store.position for store in self.stores] + [d for n in self.nodes for d in n.dims]
 
     @cached_property
+    def written(self) -> tuple[Buffer, ...]:
+        """The buffers that it stores to, other than the status of a check."""
+        statements = (node.attribute.buffer for node in self.nodes if node.op == "write")
+        return tuple(dict.fromkeys((*(store.buffer for store in self.stores), *statements)))
+
+    @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
         """The kernel's first arguments: the stored buffers, the others, and last the predicate."""
-        found = [store.buffer for store in self.stores]
-        found += [node.attribute[0] for node in self.nodes if node.op in ("load", "checked")]
+        found = [*self.written, *(n.attribute[0] for n in self.nodes if n.op in scalar.ACCESSES)]
         return (*dict.fromkeys(found), *([self.predicate] if self.predicate else []))
 
     @cached_property
@@ -70,6 +76,9 @@ class Nest:
     @cached_property
     def work(self) -> Dim:
         """Roughly how many scalar operations it does."""
+        if self.stores[0].value.op == "procedure":
+            each: Dim = self.stores[0].value.attribute
+            return product(map(extent_of, self.axes)) * each
         loops = [node.axes.union(node.attribute.axes) for node in self.reductions]
         total = product(map(extent_of, self.axes)) * len(
             scalar.walk((store.value for store in self.stores), into_reductions=False)
@@ -123,6 +132,8 @@ def _rebuild(
             return scalar.checked(args[0], check)
         case "reduce":
             return scalar.reduce(old.attribute.kind, loops(old.attribute.axes), args[0], dims)
+        case "procedure":
+            return scalar.node(old.op, old.dtype, args, dims[0])
         case "select":
             return scalar.select(*args)
     return old if args == old.args else scalar.node(old.op, old.dtype, args, old.attribute)
@@ -153,6 +164,16 @@ def stride(position: Dim, axis: Expr) -> float:
     start = {s: 0 if is_axis(s) else TYPICAL_SIZE for s in symbols_of(position)}
     steps = max(typical(extent_of(axis)) - 1, 1)
     return abs(substitute(position, start | {axis: steps}) - substitute(position, start)) / steps
+
+
+def index_over(name: str, extents: Sequence[Dim]) -> tuple[Index, tuple[Expr, ...]]:
+    """An index that covers a shape, and its loop variables: an extent of 1 needs none."""
+    index = tuple(0 if n == 1 else sizes.axis(f"{name}{i}", n) for i, n in enumerate(extents))
+    return index, variables_in(index)
+
+
+def variables_in(index: Iterable[Dim]) -> tuple[Expr, ...]:
+    return tuple(at for at in index if isinstance(at, Expr))
 
 
 def row_major(index: Sequence[Dim], dims: Sequence[Dim]) -> Dim:

@@ -143,7 +143,7 @@ def with_buffers(nest: Nest, buffers: dict[Buffer, Buffer]) -> Nest:
     """The same nest on other buffers."""
 
     def move(node: Scalar) -> Scalar:
-        if node.op not in ("load", "checked") or node.attribute[0] not in buffers:
+        if node.op not in scalar.ACCESSES or node.attribute[0] not in buffers:
             return node
         attribute = node.attribute._make((buffers[node.attribute[0]], *node.attribute[1:]))
         return scalar.node(node.op, node.dtype, node.args, attribute)

@@ -45,6 +45,7 @@ UINT16, UINT32, UINT64 = np.dtype("uint16"), np.dtype("uint32"), np.dtype("uint6
 FLOAT16, BFLOAT16 = np.dtype("float16"), np.dtype(bfloat16)
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 HALVES = (FLOAT16, BFLOAT16)
+ACCESSES = ("load", "checked", "write")  # their attribute starts with a buffer
 
 Guards = tuple[Dim, ...]
 ReductionKind = Literal["sum", "prod", "max", "min"]
@@ -113,7 +114,7 @@ class Scalar:
     def dims(self) -> tuple[Dim, ...]:
         """The index expressions in this node itself."""
         match self.op:
-            case "index":
+            case "index" | "procedure":
                 return (self.attribute,)
             case "inside":
                 return tuple(self.attribute)

@@ -16,6 +16,7 @@ from mgrt.backends.cpu import jit, products, sweeps, toom_cook
 from mgrt.backends.cpu.kernels import write_kernel
 from mgrt.backends.cpu.target import Target, current_target
 from mgrt.kernel.loops import Nest, Rendered
+from mgrt.kernel.procedures import expand
 
 
 class CpuBackend:
@@ -26,7 +27,8 @@ class CpuBackend:
         self.fingerprint = f"{jit.VERSION} {target}"
 
     def prepare(self, nest: Nest) -> list[Nest]:
-        parts = toom_cook.transform(nest, self.target.lanes(4))
+        lanes = self.target.lanes(4)
+        parts = (part for step in expand(nest) for part in toom_cook.transform(step, lanes))
         laid_out = (products.prepare(part, self.target) or sweeps.prepare(part) for part in parts)
         return [nest for nests in laid_out for nest in nests]
 

@@ -257,6 +257,11 @@ class Addressing:
 
     # Stores
 
+    def store_at(self, buffer: Buffer, offset: Value, value: Value) -> None:
+        """One element, at a computed position."""
+        value = self.function.convert("zext", value, _stored_as(buffer))
+        self.function.do(f"store {value}, {self.pointer(buffer, 0, offset)}, align 1")
+
     def store(
         self, buffer: Buffer, position: Dim, given: Guards, lanes: Lanes, value: Value
     ) -> None:

@@ -210,6 +210,25 @@ class Function:
             for new, old in zip(results, otherwise, strict=True)
         ]
 
+    def repeat(
+        self, body: Callable[[list[Value]], tuple[Value, list[Value]]], initial: Sequence[Value]
+    ) -> list[Value]:
+        """`do: again, carried = body(carried)`, `while again`."""
+        before, head, after = self.block, self.fresh("loop"), self.fresh("done")
+        self.do(f"br label %{head}")
+        self._start(head)
+        first_line = len(self.lines)
+        current = [self.compute(value.element, value.width, "") for value in initial]
+        with self.scope():
+            again, results = body(current)
+        self.do(f"br {again}, label %{head}, label %{after}")
+        for line, (old, new) in enumerate(zip(initial, results, strict=True), first_line):
+            self.lines[line] += (
+                f"phi {old.type} [{old.name}, %{before}], [{new.name}, %{self.block}]"
+            )
+        self._start(after)
+        return results
+
     def loop(
         self,
         start: Value,
@@ -219,21 +238,13 @@ class Function:
     ) -> list[Value]:
         """`for counter in range(start, stop): carried = body(counter, carried)`."""
 
+        def trip(current: list[Value]) -> tuple[Value, list[Value]]:
+            results = body(current[0], current[1:]) or ()
+            step = self.binary("add nsw", current[0], integer(1))
+            return self.binary("icmp ne", step, stop), [step, *results]
+
         def at_least_once() -> list[Value]:
-            before, head, after = self.block, self.fresh("loop"), self.fresh("done")
-            self.do(f"br label %{head}")
-            self._start(head)
-            first_line, initial = len(self.lines), (start, *carried)
-            current = [self.compute(value.element, value.width, "") for value in initial]
-            with self.scope():
-                results = list(body(current[0], current[1:]) or ())
-                step = self.binary("add nsw", current[0], integer(1))
-                self.do(f"br {self.binary('icmp ne', step, stop)}, label %{head}, label %{after}")
-            for line, (old, new) in enumerate(zip(initial, (step, *results), strict=True)):
-                arms = f"[{old.name}, %{before}], [{new.name}, %{self.block}]"
-                self.lines[first_line + line] += f"phi {old.type} {arms}"
-            self._start(after)
-            return results
+            return self.repeat(trip, [start, *carried])[1:]
 
         if start.is_literal and stop.is_literal:
             return at_least_once() if int(start.name) < int(stop.name) else list(carried)

@@ -7,11 +7,13 @@ from functools import partial
 
 from mgrt._core.sizes import ceil_div, minimum, product, substitute
 from mgrt.backends.cpu.ir import Function, Value, integer
+from mgrt.backends.cpu.procedures import write_statements
 from mgrt.backends.cpu.reductions import Accumulator
 from mgrt.backends.cpu.schedule import Schedule, Segment, Stream
 from mgrt.backends.cpu.values import Tile, Values, lane_variable
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import ENTRY, Nest, Rendered
+from mgrt.kernel.procedures import statements
 from mgrt.kernel.scalar import Buffer, Scalar
 
 CACHE_LINE = 64
@@ -138,6 +140,9 @@ class _Writer:
             self.function.call("llvm.prefetch.p0", "void", 1, pointer, *hints)
 
     def write_tile(self, tile: Tile) -> None:
+        if (body := statements(self.nest)) is not None:
+            write_statements(self.values, tile, body, {})
+            return
         axis = self.schedule.epilogue_loop
         if axis is None or len(tile.places[axis]) <= 2:
             self.store(tile)

@@ -12,6 +12,7 @@ from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import Nest, Store, factors, row_major, stride, typical
 from mgrt.kernel.normal_form import contiguous_runs
 from mgrt.kernel.packing import is_packable_now, pack
+from mgrt.kernel.procedures import statements
 from mgrt.kernel.scalar import Buffer, Scalar
 
 UNROLLED_OPERATIONS = 2400  # in one trip; past this, unrolling only costs time to compile
@@ -106,6 +107,8 @@ def _main_position(reduction: Scalar) -> Dim:
 
 
 def schedule(nest: Nest, target: Target) -> Schedule:
+    if statements(nest) is not None:
+        return Schedule([*map(Loop, nest.axes)], hoists=False)
     sized = [n for n in nest.nodes if n.op not in ("const", "index", "checked") and n.axes]
     floats = [n for n in sized if scalar.is_float(n.dtype)]
     lanes = target.lanes(max((n.dtype.itemsize for n in floats or sized), default=4))

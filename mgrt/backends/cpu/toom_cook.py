@@ -20,7 +20,7 @@ from mgrt._core.graph import Constant
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, substitute
 from mgrt.backends.cpu.products import Product, find_product
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Store, row_major, typical
+from mgrt.kernel.loops import Nest, Store, row_major, typical, variables_in
 from mgrt.kernel.normal_form import normalize
 from mgrt.kernel.packing import is_packable_now, strided_view
 from mgrt.kernel.scalar import FLOAT32, Buffer, Scalar
@@ -108,7 +108,7 @@ def _nests(
     layout = [tiling.points, *spans.values(), extent_of(channel)]
     evaluated = Buffer(FLOAT32, product(layout))
     store = Store(evaluated, row_major([point, *wide.values(), channel], layout), value)
-    first = Nest(_loops(*wide.values(), point, channel), (store,), nest.predicate)
+    first = Nest(variables_in((*wide.values(), point, channel)), (store,), nest.predicate)
 
     tile, group = _axis("tile", tiles), _axis("group", tiling.groups)
     rows = {r: r for r in found.rows} | {row: tile}
@@ -116,12 +116,12 @@ def _nests(
     shifted = rows | {r: rows[r] + taps[t] for t, r in windows.items()}
     sample = scalar.load(evaluated, row_major([point, *shifted.values(), channel], layout))
     weight = _weights(found, tap, tiling, point, group)
-    value = scalar.reduce("sum", _loops(*taps.values(), channel), sample * weight)
+    value = scalar.reduce("sum", variables_in((*taps.values(), channel)), sample * weight)
     counts = {r: extent_of(r) for r in found.rows} | {row: tiles}
     layout = [tiling.points, *counts.values(), *map(extent_of, found.columns)]
     multiplied = Buffer(FLOAT32, product(layout))
     store = Store(multiplied, row_major([point, *rows.values(), *found.columns], layout), value)
-    second = Nest(_loops(point, *rows.values(), *found.columns), (store,), nest.predicate)
+    second = Nest(variables_in((point, *rows.values(), *found.columns)), (store,), nest.predicate)
 
     places = rows | {row: row // tiling.outputs}
     sample = scalar.load(multiplied, row_major([point, *places.values(), *found.columns], layout))
@@ -133,10 +133,6 @@ def _nests(
 
 def _axis(name: str, extent: Dim) -> Dim:
     return 0 if extent == 1 else sizes.axis(name, extent)
-
-
-def _loops(*axes: Dim) -> tuple[Expr, ...]:
-    return tuple(axis for axis in axes if isinstance(axis, Expr))
 
 
 def _entry(matrix: Constant, row: Dim, column: Dim) -> Scalar:

@@ -1,0 +1,168 @@
+"""Sequential code, for the few operators whose elements cannot be computed one by one.
+
+A procedure is a nest whose one value is a `procedure` node: at each point it runs statements in
+order. They are nodes too, so that every pass over nests works on them, but each statement
+evaluates its operands afresh.
+
+| op | args | attribute | meaning |
+|---|---|---|---|
+| `procedure` | *statements | Dim | run them; the Dim is roughly their work |
+| `variable` | | number | its current value |
+| `let` | variable, value | | assign it |
+| `write` | offset, value | `Address` | `buffer[offset] = value` |
+| `when` `while` | condition, *statements | | as in C |
+
+Until a back end prepares it, an operator that needs several nests is one nest with a `routine`
+node, whose operands name the buffers that it reads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from mgrt._core.sizes import Expr
+from mgrt.kernel import Dim, Index, scalar
+from mgrt.kernel.loops import Nest, Store
+from mgrt.kernel.scalar import BOOL, INT64, Address, Buffer, Check, Scalar
+
+Position = Scalar | Dim
+
+
+def _as_scalar(position: Position) -> Scalar:
+    return position if isinstance(position, Scalar) else scalar.index(position)
+
+
+@dataclass
+class Array:
+    """A strided array in a buffer."""
+
+    buffer: Buffer
+    dims: Index
+    strides: Index
+
+    @staticmethod
+    def scratch(dtype: np.dtype, dims: Index) -> Array:
+        strides: list[Dim] = [1]
+        for dim in reversed(dims):
+            strides.insert(0, strides[0] * dim)
+        return Array(Buffer(dtype, strides[0]), dims, tuple(strides[1:]))
+
+    def locate(self, index: Sequence[Position]) -> tuple[Dim, Scalar | None]:
+        """An element's position, as an expression and a computed part."""
+        known: Dim = 0
+        computed = None
+        for at, step in zip(index, self.strides, strict=True):
+            if isinstance(at, Scalar):
+                term = at if step == 1 else at * scalar.index(step)
+                computed = term if computed is None else computed + term
+            else:
+                known += at * step
+        return known, computed
+
+    def __call__(self, *index: Position) -> Scalar:
+        known, computed = self.locate(index)
+        return scalar.load(self.buffer, known, (), computed)
+
+
+class Procedure:
+    """Collects statements."""
+
+    def __init__(self) -> None:
+        self._statements: list[Scalar] = []
+        self._numbers = count()
+
+    def variable(self, value: Position) -> Scalar:
+        """A new variable, for the rest of the enclosing block."""
+        value = _as_scalar(value)
+        variable = scalar.node("variable", value.dtype, (), next(self._numbers))
+        self.let(variable, value)
+        return variable
+
+    def let(self, variable: Scalar, value: Scalar) -> None:
+        self._statements.append(scalar.node("let", BOOL, (variable, value)))
+
+    def write(self, array: Array, index: Sequence[Position], value: Scalar) -> None:
+        known, computed = array.locate(index)
+        offset = scalar.index(known) if computed is None else computed + scalar.index(known)
+        address = Address(array.buffer, 0, ())
+        self._statements.append(scalar.node("write", BOOL, (offset, value), address))
+
+    @contextmanager
+    def _block(self, op: str, condition: Scalar) -> Iterator[None]:
+        outer, self._statements = self._statements, []
+        yield
+        outer.append(scalar.node(op, BOOL, (condition, *self._statements)))
+        self._statements = outer
+
+    @contextmanager
+    def when(self, condition: Scalar) -> Iterator[None]:
+        with self._block("when", condition):
+            yield
+
+    @contextmanager
+    def repeat_while(self, condition: Scalar) -> Iterator[None]:
+        with self._block("while", condition):
+            yield
+
+    @contextmanager
+    def over(self, start: Position, stop: Position) -> Iterator[Scalar]:
+        counter = self.variable(start)
+        with self.repeat_while(counter < _as_scalar(stop)):
+            yield counter
+            self.let(counter, counter + 1)
+
+    def nest(self, axes: Sequence[Expr], result: Array, work: Dim) -> Nest:
+        """The nest that runs the statements at each point of the axes, `work` operations each."""
+        root = scalar.node("procedure", BOOL, tuple(self._statements), work)
+        return Nest(tuple(axes), (Store(result.buffer, 0, root),))
+
+
+def statements(nest: Nest) -> tuple[Scalar, ...] | None:
+    """A procedure's statements; None for any other nest."""
+    root = nest.stores[0].value
+    return root.args if root.op == "procedure" else None
+
+
+@dataclass
+class Result(Array):
+    """What a routine fills, and through which it reports an index that is out of range."""
+
+    check: Check
+
+    def checked(self, index: Scalar, limit: Dim) -> Scalar:
+        return scalar.checked(index, self.check._replace(limit=limit))
+
+
+def routine(
+    body: Callable[..., list[Nest]],
+    result: Result,
+    operands: Sequence[Array],
+    attributes: tuple[Any, ...],
+) -> Nest:
+    """The one nest that stands for `body(result, *operands, *attributes)` until `expand`."""
+    # With a computed offset, a load may read anywhere in its buffer.
+    anywhere = scalar.const(0, INT64)
+    uses = [
+        scalar.node("load", x.buffer.dtype, (anywhere,), Address(x.buffer, 0, ())) for x in operands
+    ]
+    layouts = tuple((array.dims, array.strides) for array in (result, *operands))
+    args = (scalar.checked(anywhere, result.check), *uses)
+    root = scalar.node("routine", result.buffer.dtype, args, (body, layouts, attributes))
+    return Nest((), (Store(result.buffer, 0, root),))
+
+
+def expand(nest: Nest) -> list[Nest]:
+    """The nests and procedures that a routine stands for; any other nest as it is."""
+    buffer, _, root = nest.stores[0]
+    if root.op != "routine":
+        return [nest]
+    (check, *uses), (body, (layout, *layouts), attributes) = root.args, root.attribute
+    operands = [Array(use.attribute.buffer, *x) for use, x in zip(uses, layouts, strict=True)]
+    parts = body(Result(buffer, layout[0], layout[1], check.attribute), *operands, *attributes)
+    return [replace(part, predicate=nest.predicate) for part in parts]
