@@ -337,13 +337,16 @@ cdef object _plain(object operand):
     """A Tensor, or a Python number of exactly the built-in type."""
     if isinstance(operand, (int, float)) and not isinstance(operand, np.generic):
         return int(operand) if isinstance(operand, int) else float(operand)
-    return as_tensor(operand)
+    return as_tensor(np.asarray(operand) if isinstance(operand, (list, tuple)) else operand)
 
 
 cdef int _check_ints(object primitive, list operands) except -1:
     """Raise OverflowError for ints that do not fit, and make arrays of those beyond int64."""
-    for index, dtype in enumerate(_promote(primitive, operands)[0]):
+    dtypes, result = _promote(primitive, operands)
+    for index, dtype in enumerate(dtypes):
         if type(operands[index]) is int:
+            if result.kind == "b" and dtype.kind == "i" and operands[index] > INT64_MAX:
+                dtype = np.uint64  # a comparison takes any pair of integers
             array = np.asarray(operands[index], dtype)
             if not INT64_MIN <= operands[index] <= INT64_MAX:
                 operands[index] = as_tensor(array)

@@ -15,6 +15,8 @@ from mgrt._core.dtypes cimport INT64, dtype_code, numpy_dtype
 from mgrt._core.env cimport Environment
 from mgrt._core.program cimport Plan, Program
 
+from math import prod
+
 from mgrt._core import hooks
 from mgrt._core.env import env as _env
 from mgrt._core.errors import GraphError
@@ -30,6 +32,10 @@ cdef enum:
     MAX_FAMILIES = 128
     MAX_VARIANTS = 64  # in a family
     MAX_IDLE_EAGER_ARENA = 1 << 16
+    # In an eager call on this many elements, short axes and steps are part of the layout's class.
+    LARGE = 1 << 15
+    SHORT_AXIS = 12
+    SHORT_STEP = 4
 
 cdef enum Role:
     FIXED, SIZE, STEP, NUMBER
@@ -87,7 +93,7 @@ cdef class Family:
                 return plan
         return None
 
-    cdef dict observe(self, Call call, bint symbolic):
+    cdef dict observe(self, Call call, bint symbolic, int64_t shortest_open):
         """Record a call that no variant serves. Returns the group of each axis to leave open."""
         cdef dict numbering = {}, groups = {}, open_axes = {}
         cdef size_t index
@@ -97,7 +103,7 @@ cdef class Family:
                 if symbolic or self.first_extents.setdefault(place, extent) != extent:
                     self.varied.add(place)
                 groups[place] = numbering.setdefault((self.groups.get(place), extent), len(groups))
-                if place in self.varied and extent >= 2:
+                if place in self.varied and extent >= shortest_open:
                     open_axes[place] = groups[place]
         self.groups = groups
         return open_axes
@@ -173,15 +179,31 @@ cdef inline bytes _as_key(const vector[int64_t]& words):
     return PyBytes_FromStringAndSize(<const char*>words.data(), words.size() * sizeof(int64_t))
 
 
+cdef bint _is_large_eager(Variants variants, Call call) except -1:
+    """Whether kernels that know the call's short axes are worth compiling."""
+    cdef size_t index
+    for index in range(call.arguments.size() if variants.symbolic else 0):
+        if prod(_shape(&call.arguments[index])) >= LARGE:
+            return True
+    return False
+
+
 cdef Plan _new_plan(Variants variants, Call call):
     cdef vector[int64_t] kinds
     cdef size_t index
+    cdef int axis
     _sign(call, UINT64_MAX)
     kinds.assign(call.signature.begin(), call.signature.begin() + 2)
     for index in range(call.arguments.size()):
         kinds.push_back(_header(&call.arguments[index]))
         if call.ports is not None:
             _check_declared(call, index)
+    if _is_large_eager(variants, call):
+        for index in range(call.arguments.size()):
+            for axis in range(call.arguments[index].rank):
+                kinds.push_back(min(call.arguments[index].extents[axis], SHORT_AXIS + 1))
+                if call.arguments[index].steps != NULL:
+                    kinds.push_back(min(abs(_step(&call.arguments[index], axis)), SHORT_STEP + 1))
     cdef Family family = variants.families.get(_as_key(kinds))
     cdef Plan plan = None if family is None else family.plan(call.signature)
     if plan is not None:
@@ -219,7 +241,8 @@ cdef tuple _shape(const Argument* argument):
 
 cdef Plan _compile_variant(Variants variants, Family family, Call call):
     history = dict(family.first_extents), family.groups, set(family.varied)
-    cdef dict open_axes = family.observe(call, variants.symbolic)
+    cdef bint large = _is_large_eager(variants, call)
+    cdef dict open_axes = family.observe(call, variants.symbolic, SHORT_AXIS + 1 if large else 2)
     cdef dict hints = {}, roles = {}  # roles: place in the signature -> (Role, symbol)
     cdef list specs = []
     cdef const Argument* argument
@@ -237,7 +260,7 @@ cdef Plan _compile_variant(Variants variants, Family family, Call call):
             if (index, axis) in open_axes:
                 dims[axis] = symbol(f"n{open_axes[index, axis]}", 2)
                 roles[at] = (SIZE, dims[axis])
-            if steps[axis] not in (0, 1):
+            if steps[axis] not in (0, 1) and not (large and abs(steps[axis]) <= SHORT_STEP):
                 steps[axis] = symbol(f"step{index}_{axis}", None)
                 roles[at + 1] = (STEP, steps[axis])
             at += 2

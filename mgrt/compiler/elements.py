@@ -125,7 +125,8 @@ class _Operand:
 
     @property
     def dtype(self) -> np.dtype:
-        return self.node.dtype
+        # A contraction widens narrow operands for itself.
+        return self.site.dtype if self.site.node.kind == Kind.CONTRACTION else self.node.dtype
 
     def _access(self, index: Sequence[Dim], guards: Iterable[Dim] = ()) -> Access | None:
         outer, kind = self.site.access, self.site.node.kind
@@ -136,9 +137,8 @@ class _Operand:
         return Access(tuple(index), self.site.loops, outer.guards + kept, direct).hoisted()
 
     def _read(self, access: Access | None) -> Scalar:
-        if access is None:
-            return scalar.const(0, self.dtype)
-        return self.site.reader.read(self.node, access)
+        value = self.site.reader.read(self.node, access) if access else None
+        return scalar.const(0, self.dtype) if value is None else scalar.cast(value, self.dtype)
 
     def at(self, index: Sequence[Dim], guards: Iterable[Dim] = ()) -> Scalar:
         return self._read(self._access(index, guards))

@@ -9,6 +9,7 @@ from mgrt._core.primitive import CONSTANT, Kind
 from mgrt._core.sizes import Expr
 from mgrt._core.tensor import Tensor
 from mgrt.compiler.flow import Flow, Node
+from mgrt.compiler.rewrites import apply_rewrites, multiply_bytes
 from mgrt.ops.primitives.movement import fail
 
 # A result may have this many elements more than its operands have; past that, it is left to run.
@@ -17,6 +18,7 @@ MAX_GROWTH = 1 << 16
 
 def fold_constants(flow: Flow) -> None:
     """Compute now what depends on constants alone. Views of constants stay views."""
+    apply_rewrites(flow, [multiply_bytes])  # before it would widen the weights
     known: dict[Node, _Known] = {}
     # A branch's result is the store that happens if that branch is taken, as its predicate says.
     joined = {source for node in flow.nodes if node.kind == Kind.CONTROL for source in node.inputs}

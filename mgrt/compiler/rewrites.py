@@ -64,6 +64,16 @@ def contract_multiply_add(node: Node, is_private: Callable[[Node], bool]) -> Ite
     yield from ()
 
 
+def multiply_bytes(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:
+    """A product widens its operands as it loads them, so it reads bytes in place of their casts."""
+    if node.primitive in (matmul, convolution) and node.dtype == scalar.INT32:
+        node.inputs = [
+            x.inputs[0] if x.primitive is cast and x.inputs[0].dtype in ("u1", "i1") else x
+            for x in node.inputs
+        ]
+    yield from ()
+
+
 def look_up_one_hot(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:
     """(ids == arange(k)) @ w = w[ids], or zeros where an id is out of range, if w is finite."""
     if node.primitive is not matmul or node.inputs[0].primitive is not cast:
@@ -76,6 +86,7 @@ def look_up_one_hot(node: Node, is_private: Callable[[Node], bool]) -> Iterator[
     if not (
         classes.primitive is CONSTANT
         and ids.dtype.kind in "iu"
+        and table.dtype == node.dtype
         and (ids.dims, len(table.dims)) == ((*node.dims[:-1], 1), 2)
         and classes.dims[-1:] == (count,)
         and np.array_equal(classes.attributes[0].array.reshape(-1), np.arange(count))
@@ -117,7 +128,8 @@ def drop_idle_taps(node: Node, is_private: Callable[[Node], bool]) -> Iterator[N
             before[axis], after[axis] = new_before, max(new_after, 0)
     if tuple(extents) != weights.dims:
         attributes = (tuple(starts), (1,) * len(starts), tuple(extents))
-        node.inputs = [x, node.derive(strided_slice, [weights], attributes, tuple(extents))]
+        kept = node.derive(strided_slice, [weights], attributes, tuple(extents))
+        node.inputs = [x, replace(kept, dtype=weights.dtype)]
         node.attributes = (window._replace(before=tuple(before), after=tuple(after)), groups)
         yield node.inputs[1]
 
@@ -133,7 +145,10 @@ def copy_padding(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Nod
     before, after = (0, 0, *window.before), (0, 0, *window.after)
     zero = _number(0, x.dtype)
     dims = tuple(map(sum, zip(before, x.dims, after, strict=True)))
-    node.inputs = [node.derive(pad, [x, zero], (before, after), dims), weights]
+    node.inputs = [
+        replace(node.derive(pad, [x, zero], (before, after), dims), dtype=x.dtype),
+        weights,
+    ]
     none = (0,) * len(window.before)
     node.attributes = (Window(window.strides, window.dilations, none, none), groups)
     yield from (zero, node.inputs[0])

@@ -80,6 +80,18 @@ def evaluate(function: Function, root: Scalar, parameters: Sequence[Value]) -> V
     return values[root]
 
 
+def dot(function: Function, total: Value, a: Value, b: Value, dtypes: Sequence[np.dtype]) -> Value:
+    """Add to each int32 lane the products of its two or four bytes. Of four, `a`'s are unsigned."""
+    a, b = function.alike(a, b)
+    bits = 32 * total.width
+    if a.width == 4 * total.width:
+        words = [function.pure("i32", total.width, f"bitcast {x} to {total.type}") for x in (a, b)]
+        return function.call(f"llvm.x86.avx512.vpdpbusd.{bits}", "i32", total.width, total, *words)
+    halves = [_convert(function, x, t, np.dtype("i2")) for x, t in zip((a, b), dtypes, strict=True)]
+    name = "llvm.x86.avx512.pmaddw.d.512" if bits == 512 else "llvm.x86.avx2.pmadd.wd"
+    return function.binary("add", total, function.call(name, "i32", total.width, *halves))
+
+
 def _convert(function: Function, value: Value, source: np.dtype, target: np.dtype) -> Value:
     element = element_of(target)
     if source == FLOAT16:

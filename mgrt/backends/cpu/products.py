@@ -51,7 +51,11 @@ def find_product(nest: Nest) -> Product | None:
         return None
     columns = [axis for axis in nest.axes if axis not in inputs.axes]
     rows = [axis for axis in nest.axes if axis not in weights.axes]
-    columns.sort(key=lambda axis: typical(extent_of(axis)) >= 8)
+    # The last is the one for the vectors.
+    as_it_lies = not is_packable_now(weights)
+    columns.sort(
+        key=lambda a: (as_it_lies and _is_consecutive(weights, a), typical(extent_of(a)) >= 8)
+    )
     return Product(node, inputs, weights, columns, rows) if columns else None
 
 
@@ -74,20 +78,30 @@ def prepare(nest: Nest, target: Target) -> list[Nest] | None:
         *copies, nest = pack(nest, found.inputs, [*others, found.terms])
         return copies + (prepare(nest, target) or [nest])
     weights, column, lanes = found.weights, found.column, target.lanes(found.node.dtype.itemsize)
+    dot = _bytes_at_once(found, target)
     if not is_packable_now(weights):
         few_rows = typical(product(map(extent_of, found.rows))) < MANY_ROWS
         narrow = isinstance(extent_of(column), int) and extent_of(column) <= 8 * lanes
-        if _is_consecutive(weights, column) and (few_rows or narrow):
+        if _is_consecutive(weights, column) and (few_rows or (narrow and dot == 1)):
             return [nest]
         if few_rows and _is_consecutive(weights, found.terms[-1]):
             return [nest]
 
     terms = contiguous_runs(nest, found.terms, ignoring=weights)
     columns = contiguous_runs(nest, found.columns, ignoring=weights)
-    split = _choose_split(nest, found, columns[-1], terms, lanes)
+    split = _choose_split(nest, found, columns[-1], terms, lanes) if dot == 1 else 1
     others = [(a,) for a in nest.axes if a in weights.axes and a not in found.columns]
-    blocks = {columns[-1]: lanes // split} | ({terms[-1]: split} if split > 1 else {})
+    blocks = {columns[-1]: lanes // split} | ({terms[-1]: split * dot} if split * dot > 1 else {})
     return pack(nest, weights, [*others, *columns, *terms], blocks)
+
+
+def _bytes_at_once(found: Product, target: Target) -> int:
+    """How many terms one instruction can add to each sum."""
+    dtypes = found.inputs.dtype, found.weights.dtype
+    if found.node.dtype != scalar.INT32 or any(dtype.itemsize > 1 for dtype in dtypes):
+        return 1
+    usable = (n for n in target.byte_dots if n == 2 or dtypes == ("u1", "i1"))
+    return next(usable, 1) if _is_consecutive(found.inputs, found.terms[-1]) else 1
 
 
 def _reads_across_rows(found: Product) -> bool:
@@ -124,10 +138,11 @@ def schedule(nest: Nest, target: Target) -> Schedule | None:
         return None
     weights, column, lanes = found.weights, found.column, target.lanes(found.node.dtype.itemsize)
     buffer, position, _ = weights.attribute
-    split = 1
+    depth = dot = 1  # the terms in a vector, and how many of them share a lane
     if buffer.padded:
         origin = dict.fromkeys(weights.axes, 0)
-        split = substitute(position, origin | {column: 1}) - substitute(position, origin)
+        depth = substitute(position, origin | {column: 1}) - substitute(position, origin)
+        dot = min(_bytes_at_once(found, target), depth)
     elif not _is_consecutive(weights, column):
         return None
 
@@ -135,14 +150,14 @@ def schedule(nest: Nest, target: Target) -> Schedule | None:
         reversed(found.rows), key=lambda axis: min(typical(extent_of(axis)), 16), default=None
     )
     column_loop, row_loop = min(
-        _tiles(found, column, row, split, target), key=lambda tile: _cycles(*tile)
+        _tiles(found, column, row, depth // dot, target), key=lambda tile: _cycles(*tile)
     )
     slots = column_loop.unroll * (row_loop.lanes * row_loop.unroll if row_loop else 1)
     copies = min(
-        ceil_div(LATENCY_SLOTS, slots), ceil_div(typical(extent_of(found.terms[-1])), 8 * split)
+        ceil_div(LATENCY_SLOTS, slots), ceil_div(typical(extent_of(found.terms[-1])), 8 * depth)
     )
-    last = Loop(found.terms[-1], split, _steps_unrolled(found, split, slots, copies))
-    plan = Accumulation((*map(Loop, found.terms[:-1]), last), copies, column)
+    last = Loop(found.terms[-1], depth, _steps_unrolled(found, depth, slots, copies))
+    plan = Accumulation((*map(Loop, found.terms[:-1]), last), copies, column, dots=dot > 1)
 
     inner = [loop for loop in (row_loop,) if loop]
     batch = [Loop(a) for a in nest.axes if a not in found.rows and a not in found.columns]

@@ -17,7 +17,7 @@ from mgrt._core.sizes import (
     symbols_of,
 )
 from mgrt.backends.cpu.addressing import lane_values, width_of
-from mgrt.backends.cpu.arithmetic import evaluate, literal
+from mgrt.backends.cpu.arithmetic import dot, evaluate, literal
 from mgrt.backends.cpu.ir import Value
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Segment
 from mgrt.backends.cpu.values import Point, Tile, Values, lane_variable
@@ -43,7 +43,7 @@ class Accumulator:
         self.is_product = factors(node) is not None
         (body,) = node.args
         fused = self.kind == "sum" and body.op == "mul"
-        self.terms = body.args if fused else (body,)
+        self.terms = (plan.dots and factors(node)) or (body.args if fused else (body,))
         self.needed = scalar.walk(self.terms, into_reductions=False)
         total, a, b = (scalar.node("parameter", node.dtype, (), number) for number in range(3))
         self.merge = scalar.combine(self.kind, total, a)
@@ -69,7 +69,8 @@ class Accumulator:
         ]
         tile = replace(outer, lanes=lanes, places={axis: [] for axis in outer.places})
         start = literal(scalar.identity(self.kind, node.dtype))
-        self.start = self.function.splat(start, width_of(tile.vector))
+        summed = last.lanes if plan.dots else 1  # lanes that each step has added up already
+        self.start = self.function.splat(start, width_of(tile.vector) // summed)
 
         count = len(self.points)
         totals = self.run_loops(0, tile, [self.start] * (count * plan.copies))
@@ -78,7 +79,7 @@ class Accumulator:
             totals = totals[2 * half :] + self.merged(totals[:half], totals[half : 2 * half])
         for number, key in enumerate(results):
             parts = totals[number * len(spelled) : (number + 1) * len(spelled)]
-            self.function.known[key] = self.across_lanes(parts, last.lanes)
+            self.function.known[key] = self.across_lanes(parts, last.lanes // summed)
 
     def merged(self, left: list[Value], right: list[Value]) -> list[Value]:
         return [evaluate(self.function, self.merge, pair) for pair in zip(left, right, strict=True)]
@@ -197,6 +198,8 @@ class Accumulator:
             return total
         values.compute(self.needed, tile, [point])
         terms = [values.get(term, tile, point) for term in self.terms]
+        if self.plan.dots:
+            return dot(self.function, total, terms[0], terms[1], [t.dtype for t in self.terms])
         updated = evaluate(self.function, self.update, [total, *terms])
         if guards and not self.loads_zero_outside(tile):
             return self.function.select(values.addressing.mask(guards, tile.vector), updated, total)

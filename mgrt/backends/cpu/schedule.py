@@ -63,6 +63,8 @@ class Accumulation(NamedTuple):
     kept: Expr | None = None
     # Finish each point before the next: neighbours under a sliding window then share their loads.
     sliding: bool = False
+    # The last loop's lanes are bytes that one instruction multiplies and adds up.
+    dots: bool = False
 
 
 class Stream(NamedTuple):

@@ -1,0 +1,101 @@
+"""The CPU's special schedules, on the host's vectors and on AVX2, at exact and run-time sizes."""
+
+import numpy as np
+import pytest
+
+import mgrt
+from mgrt import nn
+
+rng = np.random.default_rng(0)
+
+
+@pytest.fixture(params=["host", "avx2"], autouse=True)
+def instruction_set(request):
+    with mgrt.env.override(cpu_features=request.param):
+        yield
+
+
+def floats(*shape):
+    return rng.standard_normal(shape).astype(np.float32)
+
+
+def convolve(x, weights, padding):
+    """A stride-1 convolution in float64 (or int64)."""
+    wide = np.float64 if x.dtype.kind == "f" else np.int64
+    spatial = range(2, x.ndim)
+    padded = np.pad(x.astype(wide), [(0, 0), (0, 0)] + [(padding, padding)] * len(spatial))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, weights.shape[2:], tuple(spatial))
+    summed = (1, *range(x.ndim, windows.ndim)), (1, *spatial)
+    return np.moveaxis(np.tensordot(windows, weights.astype(wide), summed), -1, 1)
+
+
+@pytest.mark.parametrize("columns", [1, 2, 3, 8, 12, 24, 50])
+def test_narrow_products(columns):
+    weights, bias = floats(70, columns), floats(columns)
+    layer = mgrt.compile(lambda x: mgrt.tanh(x @ weights / 9 + bias))
+    for rows in (29, 1, 2, 47):
+        x = floats(rows, 70)
+        np.testing.assert_allclose(layer(x), np.tanh(x @ weights / 9 + bias), atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("weights", "images"),
+    [
+        ((96, 64, 5), [(1, 64, 131), (1, 64, 128), (2, 64, 5)]),
+        ((96, 96, 3, 3), [(1, 96, 11, 20), (2, 96, 3, 9)]),
+        ((16, 16, 3, 39), [(1, 16, 7, 90), (1, 16, 5, 61)]),
+    ],
+)
+def test_fast_convolutions_keep_their_accuracy(weights, images):
+    filters = floats(*weights)
+    layer = mgrt.compile(lambda x: nn.conv(x, filters, padding=1))
+    # The padded copy, and then three kernels in place of one.
+    assert len(layer.executable(floats(*images[0])).ops) == 4
+    for shape in images:
+        x = floats(*shape)
+        expected = convolve(x, filters, 1)
+        assert np.abs(layer(x) - expected).max() < 1e-5 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize(("left", "right"), [("u1", "i1"), ("i1", "i1"), ("u1", "u1")])
+def test_products_of_bytes_are_exact(left, right):
+    def extreme(shape, dtype):
+        limits = np.iinfo(dtype)
+        return rng.choice([limits.min, limits.max, 1, 77], shape).astype(dtype)
+
+    def wide(x):
+        return mgrt.astype(mgrt.asarray(x), mgrt.int32)
+
+    weights, filters = extreme((131, 40), right), extreme((20, 7, 3, 3), right)
+    layer = mgrt.compile(lambda x: wide(x) @ wide(weights))
+    both = mgrt.compile(lambda x, y: wide(x) @ wide(y))
+    for rows in (33, 1, 20):
+        x = extreme((rows, 131), left)
+        np.testing.assert_array_equal(layer(x), x.astype(np.int32) @ weights)
+        np.testing.assert_array_equal(both(x, weights), x.astype(np.int32) @ weights)
+    image = extreme((1, 7, 6, 9), left)
+    got = mgrt.compile(lambda x: nn.conv(wide(x), wide(filters), padding=1))(image)
+    np.testing.assert_array_equal(got, convolve(image, filters, 1))
+
+
+@pytest.mark.parametrize("shape", [(37, 53), (3, 100), (100, 3), (5, 7), (64, 64)])
+def test_transposes(shape):
+    transposed = mgrt.compile(lambda x: x.T + 1)
+    for x in (floats(*shape), floats(shape[0] + 18, shape[1]), floats(21, 19)):
+        np.testing.assert_array_equal(transposed(x), x.T + 1)
+
+
+def test_a_one_hot_product_is_a_look_up():
+    table, classes = floats(11, 20), np.arange(11, dtype=np.int32)
+    embed = mgrt.compile(lambda ids: mgrt.astype(ids[:, None] == classes, mgrt.float32) @ table)
+    ids = np.int32([3, 0, 10, 11, -1, -(2**31)])
+    np.testing.assert_array_equal(embed(ids), (ids[:, None] == classes).astype("f4") @ table)
+    assert not any("matmul" in str(op) for op in embed.executable(ids).ops)
+
+
+@pytest.mark.parametrize("shape", [(200_003,), (150_000, 3), (4 << 15,)])
+def test_long_reductions_in_chunks(shape):
+    reduce = mgrt.compile(lambda x: (mgrt.sum(x, axis=0), mgrt.max(x, axis=0)))
+    for length in (shape[0], 5, shape[0] // 2):
+        x = rng.integers(-1000, 1000, (length, *shape[1:]))
+        np.testing.assert_array_equal(reduce(x), (x.sum(0), x.max(0)))
