@@ -66,12 +66,13 @@ class Addressing:
     def __init__(self, function: Function) -> None:
         self.function = function
         self.variables: dict[Expr, Value] = {}
+        self.ages: dict[Expr, int] = {}  # of loop counters; an inner loop's is larger
         self.bases: dict[Buffer, Value] = {}
 
     def counter(self, value: Value, count: Dim) -> Expr:
         """A variable for a value that is below `count`."""
         variable = sizes.axis(self.function.fresh("t"), count)
-        self.variables[variable] = value
+        self.variables[variable], self.ages[variable] = value, len(self.ages) + 1
         return variable
 
     def loop(
@@ -101,8 +102,10 @@ class Addressing:
         function = self.function
         if (dim, lanes) not in function.known:
             total = None
-            for atoms, factor in dim.terms:
-                parts = [self._atom(atom, lanes) for atom in atoms]
+            # Outer loops' parts first, so that they can be computed outside the inner ones.
+            for atoms, factor in sorted(dim.terms, key=lambda term: self._depth(term[0])):
+                ordered = sorted(atoms, key=lambda atom: self._depth([atom]))
+                parts = [self._atom(atom, lanes) for atom in ordered]
                 term = parts[0]
                 for part in parts[1:] + [integer(factor)] * (factor != 1):
                     term = function.binary("mul", term, part)
@@ -112,6 +115,10 @@ class Addressing:
                 total = function.binary("add", total, integer(dim.constant))
             function.known[dim, lanes] = total
         return function.known[dim, lanes]
+
+    def _depth(self, atoms: Sequence[sizes.Atom]) -> int:
+        """How recent the newest loop counter in a product is."""
+        return max(self.ages.get(symbol, 0) for atom in atoms for symbol in atom.expr.symbols)
 
     def _atom(self, atom: sizes.Atom, lanes: Lanes) -> Value:
         if atom.kind == "symbol":
@@ -152,15 +159,20 @@ class Addressing:
         return result
 
     def pointer(self, buffer: Buffer, position: Dim, offset: Value | None = None) -> Value:
-        """The constant part is added last, so that neighbouring accesses share the rest."""
+        """In steps: what the innermost loop leaves alone, what it changes, and a constant."""
         constant = position if isinstance(position, int) else position.constant
-        pointer = self.bases[buffer]
-        for step in (offset, self.dim(position - constant), integer(constant)):
-            if step is not None and step.name != "0":
-                pointer = self._advance(buffer, pointer, step)
+        newest = sorted(symbols_of(position) & self.ages.keys(), key=self.ages.__getitem__)[-1:]
+        fixed = substitute(position, dict.fromkeys(newest, 0))
+        fixed -= fixed if isinstance(fixed, int) else fixed.constant
+        with self.function.before_loop(self.variables[newest[0]] if newest else None):
+            pointer = self._advance(buffer, self.bases[buffer], self.dim(fixed))
+        for step in (offset, self.dim(position - fixed - constant), integer(constant)):
+            pointer = self._advance(buffer, pointer, step)
         return pointer
 
-    def _advance(self, buffer: Buffer, pointer: Value, step: Value) -> Value:
+    def _advance(self, buffer: Buffer, pointer: Value, step: Value | None) -> Value:
+        if step is None or step.name == "0":
+            return pointer
         instruction = f"getelementptr {_stored_as(buffer)}, {pointer}, {step}"
         return self.function.pure("ptr", max(pointer.width, step.width), instruction)
 

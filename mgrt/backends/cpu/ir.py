@@ -58,6 +58,8 @@ class Function:
         self.globals: dict[str, None] = {}
         self.known: dict[Any, Value] = {}
         self.block = "entry"
+        # For each loop's counter: the line that stands just before the loop, and what is known there.
+        self._entrances: dict[Value, tuple[int, dict[Any, Value]]] = {}
         self._numbers = count()
 
     def text(self, signature: str) -> str:
@@ -93,11 +95,6 @@ class Function:
             self.do(instruction)
             return Value("", element)
         return self.compute(element, width, instruction)
-
-    def stack_slot(self, nbytes: int) -> Value:
-        name = self.fresh("%slot")
-        self.slots.append(f"{name} = alloca [{nbytes} x i8], align 64")
-        return Value(name, "ptr")
 
     # Vectors
 
@@ -183,6 +180,18 @@ class Function:
         yield
         self.known = outside
 
+    @contextmanager
+    def before_loop(self, counter: Value | None) -> Iterator[None]:
+        """Write arithmetic ahead of a counter's loop. LLVM's code generator seldom moves it."""
+        if counter not in self._entrances:
+            yield
+            return
+        line, known = self._entrances[counter]
+        inside, self.lines, self.known = (self.lines, self.known), [], known
+        yield
+        inside[0][line] += "".join(f"\n{text}" for text in self.lines)
+        self.lines, self.known = inside
+
     def when(
         self,
         condition: Value,
@@ -215,10 +224,13 @@ class Function:
     ) -> list[Value]:
         """`do: again, carried = body(carried)`, `while again`."""
         before, head, after = self.block, self.fresh("loop"), self.fresh("done")
+        entrance = len(self.lines), self.known
+        self.do("; before the loop")
         self.do(f"br label %{head}")
         self._start(head)
         first_line = len(self.lines)
         current = [self.compute(value.element, value.width, "") for value in initial]
+        self._entrances.update(dict.fromkeys(current[:1], entrance))
         with self.scope():
             again, results = body(current)
         self.do(f"br {again}, label %{head}, label %{after}")
@@ -249,3 +261,24 @@ class Function:
         if start.is_literal and stop.is_literal:
             return at_least_once() if int(start.name) < int(stop.name) else list(carried)
         return self.when(self.binary("icmp slt", start, stop), at_least_once, carried)
+
+
+class Parked:
+    """Values of one type, in an array on the stack."""
+
+    def __init__(self, function: Function, values: Sequence[Value]) -> None:
+        self.function, self.like, self.name = function, values[0], function.fresh("%parked")
+        function.slots.append(f"{self.name} = alloca {self.like.type}, i32 {len(values)}")
+        for number, value in enumerate(values):
+            self.put(number, value)
+
+    def _slot(self, number: Value) -> Value:
+        instruction = f"getelementptr {self.like.type}, ptr {self.name}, {number}"
+        return self.function.pure("ptr", 1, instruction)
+
+    def put(self, number: int, value: Value) -> None:
+        self.function.do(f"store {value}, {self._slot(integer(number))}")
+
+    def get(self, number: Value) -> Value:
+        load = f"load {self.like.type}, {self._slot(number)}"
+        return self.function.compute(self.like.element, self.like.width, load)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from mgrt._core.sizes import ceil_div, minimum, product, substitute
-from mgrt.backends.cpu.ir import Function, Value, integer
+from mgrt.backends.cpu.ir import Function, Parked, Value, integer
 from mgrt.backends.cpu.procedures import write_statements
 from mgrt.backends.cpu.reductions import Accumulator
 from mgrt.backends.cpu.schedule import Schedule, Segment, Stream
@@ -153,21 +153,14 @@ class _Writer:
         places = tile.places[axis]
         rows = [replace(tile, places=tile.places | {axis: [place]}) for place in places]
         sums = [self.values.get(reduction, row, point) for row in rows for point in row.points]
-        parked = function.stack_slot(len(sums) * sums[0].width * reduction.dtype.itemsize)
-
-        def slot(number: Dim) -> Value:
-            offset = self.addressing.dim(number)
-            return function.pure("ptr", 1, f"getelementptr {sums[0].type}, {parked}, {offset}")
-
-        for number, value in enumerate(sums):
-            function.do(f"store {value}, {slot(number)}")
+        parked = Parked(function, sums)
 
         def finish(number: Dim, _: list[Value]) -> None:
             place = places[0] + number * (places[1] - places[0])
             row = replace(tile, places=tile.places | {axis: [place]})
             for column, point in enumerate(row.points):
-                load = f"load {sums[0].type}, {slot(number * len(row.points) + column)}"
-                function.known[row.key(reduction, point)] = function.compute(*sums[0][1:3], load)
+                slot = self.addressing.dim(number * len(row.points) + column)
+                function.known[row.key(reduction, point)] = parked.get(slot)
             self.store(row)
 
         self.addressing.loop(len(rows), finish)

@@ -81,7 +81,9 @@ def prepare(nest: Nest, target: Target) -> list[Nest] | None:
     dot = _bytes_at_once(found, target)
     if not is_packable_now(weights):
         few_rows = typical(product(map(extent_of, found.rows))) < MANY_ROWS
-        narrow = isinstance(extent_of(column), int) and extent_of(column) <= 8 * lanes
+        # Of unknown matrices, those that come in a batch are taken to be small.
+        batched = len(found.rows) + len(found.columns) < len(nest.axes)
+        narrow = extent_of(column) <= 8 * lanes if isinstance(extent_of(column), int) else batched
         if _is_consecutive(weights, column) and (few_rows or (narrow and dot == 1)):
             return [nest]
         if few_rows and _is_consecutive(weights, found.terms[-1]):

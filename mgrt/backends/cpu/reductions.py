@@ -18,7 +18,7 @@ from mgrt._core.sizes import (
 )
 from mgrt.backends.cpu.addressing import lane_values, width_of
 from mgrt.backends.cpu.arithmetic import dot, evaluate, literal
-from mgrt.backends.cpu.ir import Value
+from mgrt.backends.cpu.ir import Parked, Value, integer
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Segment
 from mgrt.backends.cpu.values import Point, Tile, Values, lane_variable
 from mgrt.kernel import Dim, scalar
@@ -163,16 +163,21 @@ class Accumulator:
         self, first: Dim, count: Dim, blocks: list[int], step: Step, totals: list[Value]
     ) -> list[Value]:
         addressing = self.values.addressing
-        if blocks:
+        if not blocks:
+            return addressing.loop(count, lambda number, sums: step(first + number, sums), totals)
+        # The totals wait on the stack, and leave the registers to the block's own sums.
+        waiting = Parked(self.function, totals)
 
-            def block(number: Dim, totals: list[Value]) -> list[Value]:
-                length = minimum(blocks[0], count - number * blocks[0])
-                fresh = [self.start] * len(totals)
-                done = self.repeat(first + number * blocks[0], length, blocks[1:], step, fresh)
-                return self.merged(totals, done)
+        def block(number: Dim, _: list[Value]) -> None:
+            length = minimum(blocks[0], count - number * blocks[0])
+            fresh = [self.start] * len(totals)
+            done = self.repeat(first + number * blocks[0], length, blocks[1:], step, fresh)
+            for slot, value in enumerate(done):
+                (total,) = self.merged([waiting.get(integer(slot))], [value])
+                waiting.put(slot, total)
 
-            return self.repeat(0, ceil_div(count, blocks[0]), [], block, totals)
-        return addressing.loop(count, lambda number, totals: step(first + number, totals), totals)
+        addressing.loop(ceil_div(count, blocks[0]), block)
+        return [waiting.get(integer(slot)) for slot in range(len(totals))]
 
     def accumulate(self, tile: Tile, totals: list[Value]) -> list[Value]:
         """The innermost body: every unrolled step, at every point."""

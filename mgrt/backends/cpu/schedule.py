@@ -37,6 +37,7 @@ class Loop(NamedTuple):
             unrolls = [self.unroll]
         else:
             unrolls = [self.unroll >> halvings for halvings in range(self.unroll.bit_length() - 1)]
+            unrolls = unrolls or [1] * (extent % lanes != 0)  # so that only the last is masked
         for unroll in unrolls:
             count = (extent - start) // (lanes * unroll)
             found.append(Segment(start, count, unroll, False))

@@ -188,7 +188,9 @@ def _across_terms(
         most = min(max(256 // _operations(nest.reductions[0].args), 1), target.registers // 4)
         terms = product(map(extent_of, nest.reductions[0].attribute.axes))
         if not isinstance(terms, int) or terms > 32 * lanes:
-            most = min(most, 4)  # long rows gain little, and each is a stream from memory
+            # Each long row is a stream from memory, and gains only what the rows share.
+            shares = any(n.op == "load" and rows[-1] not in n.axes for n in nest.nodes)
+            most = min(most, 4 if shares else 2)
         together = _lanes_for(rows[-1], min(power_of_two_above(most + 1) // 2, lanes))
         loops[-1] = Loop(rows[-1], together)
         vector = (rows[-1],) * (together > 1)
@@ -222,8 +224,9 @@ def _across_rows(
 
     loops = {axis: Loop(axis) for axis in (*(a for a in rows if a != vector), vector, *others)}
     taken = _lanes_for(vector, lanes)
-    if neighbour is None and taken < lanes and len(rows) > 1:
-        neighbour = [axis for axis in rows if axis != vector][-1]
+    if neighbour is None and taken < lanes:
+        adjoining = (a for a in rows if a != vector and coefficient(position, a) == _length(vector))
+        neighbour = next(adjoining, None)
     if neighbour is not None and (sliding or taken < lanes):
         beside = _lanes_for(neighbour, lanes // taken)
         most = min(room, target.registers - 4 - min(_length(window), 7), 12)
