@@ -190,6 +190,9 @@ def _tiles(
     if not isinstance(extent_of(column), int):
         most = target.registers // 2 if row is None else target.registers // 8
     if row is None:
+        if found.weights.attribute.buffer.padded:
+            # One row waits on the weights, which come fastest as a single stream.
+            most = min(most, 1 if typical(extent_of(found.terms[-1])) >= 128 else 4)
         for vectors in range(1, min(most, target.registers // 2) + 1):
             yield Loop(column, lanes, vectors), None
         return
