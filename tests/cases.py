@@ -17,7 +17,7 @@ from ml_dtypes import bfloat16
 
 import mgrt
 from mgrt import nn
-from mgrt.ops.primitives import elementwise, movement
+from mgrt.ops.primitives import bits, elementwise, movement
 
 DTYPES = {
     "bool": np.dtype(bool),
@@ -156,6 +156,9 @@ for dtype in FLOATS.split():
     row("leaky_relu", nn.leaky_relu, lambda x: np.where(x < 0, x / 100, x), x)
     row("silu", nn.silu, lambda x: x * references.sigmoid(x), x)
     row("hard_sigmoid", nn.hard_sigmoid, lambda x: np.clip(x / 6 + 0.5, 0, 1), x)
+    row("hard_swish", nn.hard_swish, lambda x: x * np.clip(x / 6 + 0.5, 0, 1), x)
+    row("elu", partial(nn.elu, alpha=0.5), lambda x: np.where(x > 0, x, np.expm1(x) / 2), x)
+    row("softplus", nn.softplus, lambda x: np.logaddexp(x, 0), x)
     row("gelu", nn.gelu, lambda x: x * (1 + references.erf(x / 2**0.5)) / 2, x)
 close(
     "gelu,approximate",
@@ -174,6 +177,9 @@ same(exact, "where", "f32[n] special", "bool[n]", "bool[n]")
 same(exact, "clip", "i32[4,n]", "i32[n]", "i8[]")
 both(close, "clip,constants", lambda xp, x: xp.clip(x, -0.5, 0.25), "f32[n] special")
 both(close, "clip,above", lambda xp, x: xp.clip(x, max=0.25), "f64[n] special")
+
+both(exact, "clip,beyond", lambda xp, x: xp.clip(x, -500, 7), "i8[n] special")
+exact("threefry", bits.threefry, references.threefry, "u64[n] special", "u64[3,1] special")
 
 # Layouts and promotion
 
@@ -197,6 +203,8 @@ both(exact, "weak", lambda xp, x: (3 - x) * 2, "u8[n]")
 both(exact, "weak", lambda xp, x: x / 0.1, "f16[n]")
 both(exact, "weak", lambda xp, x: x * 0.1, "i16[n]")
 both(exact, "compare_out_of_range", lambda xp, x: (x > -1) & (x != 300) & (x > 7), "u8[n] special")
+both(exact, "compare_out_of_range", lambda xp, x: (x > -1) & (x < 2**63 + 5), "u64[n] special")
+both(exact, "lists", lambda xp, x: xp.add([[1], [2]], x) * [0.5], "f32[n]")
 same(close, "exp", "i16[n] small", result="f32")
 for source in DTYPES:
     for target in DTYPES:
@@ -228,6 +236,9 @@ both(close, "linspace,open", lambda xp, x: xp.linspace(0, 1, 5, endpoint=False),
 same(exact, "zeros_like", "f16[2,n]")
 same(exact, "ones_like", "bool[]")
 same(exact, "full_like", "i16[n]", fill_value=-7)
+same(exact, "tril", "f32[2,n,7] special", k=-1)
+same(exact, "triu", "bool[5,n]", k=2)
+both(exact, "meshgrid", lambda xp, *xs: xp.stack(xp.meshgrid(*xs)), "i8[n]", "i8[3]", "i8[2]")
 
 # Manipulation
 
@@ -254,6 +265,12 @@ for name, function, *inputs in [
     ("tile,last", lambda xp, x: xp.tile(x, (2,)), "i64[n,1]"),
     ("repeat", lambda xp, x: xp.repeat(x, 3, axis=1), "f32[2,n,2]"),
     ("repeat,flat", lambda xp, x: xp.repeat(x, 2), "u8[n,2]"),
+    ("repeat,each", lambda xp, x: xp.repeat(x, [2, 0, 1], axis=1), "f32[n,3]"),
+    ("roll", lambda xp, x: xp.roll(x, (3, -8), axis=(0, 1)), "f32[n,5]"),
+    ("roll,flat", lambda xp, x: xp.roll(x, 4), "i16[n,2] strided"),
+    ("broadcast_arrays", lambda xp, *xs: xp.stack(xp.broadcast_arrays(*xs)), "u8[n]", "u8[2,1]"),
+    ("along", lambda xp, x, i: xp.take_along_axis(x, i, axis=1), "f32[n,4,3]", "i32[n,9,1] small"),
+    ("getitem", lambda xp, x, i, j: x[i, :, j], "f32[4,n,5]", "i64[3,1] small", "u8[n] small"),
     ("take", lambda xp, x, i: xp.take(x, i, axis=0), "f32[40,24]", "i64[2,n]"),
     ("take,last", lambda xp, x, i: xp.take(x, i, axis=-1), "f16[n,4]", "i8[21] small"),
     ("take,flat", lambda xp, x, i: xp.take(x, i), "i32[2,n] strided", "u64[] small"),
@@ -274,6 +291,12 @@ def _with_slice_written(xp, x, new):
     return result
 
 
+def _written(xp, x, key, new):
+    result = xp.asarray(x, copy=True)
+    result[key] = new
+    return result
+
+
 def _branch_that_cannot_run(x):
     error = partial(lambda message, value, limit: ValueError(message), "the wrong branch ran")
     attributes = (x.shape, x.dtype, error)
@@ -281,6 +304,8 @@ def _branch_that_cannot_run(x):
 
 
 both(exact, "setitem", _with_slice_written, "f32[5,n]", "f32[3,1]")
+both(exact, "setitem,mask", _written, "f32[n,3]", "bool[n]", "f32[3]")
+both(exact, "setitem,indices", _written, "i16[4,3] strided", "i64[n] small", "i16[n,1]")
 exact("cond", _branch_that_cannot_run, np.negative, "f32[n]")
 
 # Reductions
@@ -318,6 +343,46 @@ for name in ("argmax", "argmin"):
     same(exact, name, "i8[n,6] small", axis=0, keepdims=True)
     same(exact, name, "f16[3,n] strided", keepdims=True)
 
+same(exact, "count_nonzero", "f32[n,9] special", axis=0)
+
+# Running totals, sorting and searching
+
+same(close, "cumulative_sum", "f32[3,n]", axis=1)
+same(exact, "cumulative_sum", "bool[n,5]", axis=0, include_initial=True)
+same(exact, "cumulative_prod", "i8[n] small", include_initial=True)
+same(exact, "diff", "f32[n,4] special", axis=0, n=2)
+both(
+    exact,
+    "diff,ends",
+    lambda xp, x, y: xp.diff(x, prepend=y, append=True),
+    "bool[2,n]",
+    "bool[2,3]",
+)
+same(exact, "sort", "f32[3,n] special", stable=True)
+same(exact, "argsort", "i8[n,3] small", axis=0, stable=True)
+exact(
+    "argsort,descending",
+    partial(mgrt.argsort, descending=True),
+    lambda x: np.argsort(-x, stable=True),
+    "i32[2,n] small",
+)
+both(
+    exact,
+    "searchsorted",
+    lambda xp, x, y: xp.searchsorted(xp.sort(x), y, side="right"),
+    "f32[n] special",
+    "f32[2,n] special",
+)
+same(exact, "isin", "f32[2,n] special", "f32[9] special")
+same(exact, "isin", "i8[n]", "i32[0]", invert=True)
+
+# Sizes that depend on data
+
+both(exact, "nonzero", lambda xp, x: xp.stack(xp.nonzero(x)), "i8[3,n] small")
+both(exact, "getitem,mask", lambda xp, x: x[x[..., 0] > 0] * 2, "f32[2,n,3]")
+both(exact, "unique_all", lambda xp, x: xp.concat(xp.unique_all(x), axis=None), "i64[2,n]")
+both(exact, "repeat,counts", lambda xp, x, n: xp.repeat(x, n), "f32[n]", "i32[n] small positive")
+
 for x, axis in [("f32[3,n]", -1), ("f32[2,n,5]", 1), ("f16[n,40]", 1), ("f32[2,0]", 1)]:
     reference = partial(references.log_softmax, axis=axis)
     close("log_softmax", partial(nn.log_softmax, axis=axis), reference, x)
@@ -335,6 +400,10 @@ layer("layer_norm", "f32[n,50]", "f32[50] constant", "f32[50] constant")
 layer("layer_norm", "bf16[2,3,n]", axis=(1, 2), eps=0.1)
 layer("batch_norm", "f32[2,5,n]", "f32[5]", "f32[5] positive", "f32[5]", "f32[5]")
 layer("batch_norm", "f16[n,5]", "f32[5] constant", "f32[5] positive constant")
+layer("rms_norm", "f32[n,50]", "f32[50] constant")
+layer("group_norm", "f32[2,6,3,n]", groups=2)
+layer("attention", "f32[2,4,n,8]", "f32[2,2,7,8]", "f32[2,2,7,5]", causal=True)
+layer("attention", "f16[n,8]", "f16[n,8]", "f16[n,3]")
 
 # Contractions
 
@@ -359,6 +428,14 @@ for a, b in [
     same(close, "matmul", a, b)
 same(exact, "matmul", "i8[n,20]", "i32[20,5]")
 same(exact, "matmul", "bool[n,3]", "bool[3,5]")
+same(close, "vecdot", "f32[n,3,1]", "f32[3,5]", axis=-2)
+same(close, "tensordot", "f32[n,3,4]", "f32[4,2,3]", axes=((1, 2), (2, 0)))
+for subscripts, *inputs in [
+    ("bhqd,bhkd->bhqk", "f32[2,3,n,8]", "f32[2,1,n,8]"),
+    ("...ii", "f32[2,n,n]"),
+    ("i,ij,jk->k", "f32[n]", "f32[n,6] constant", "f32[6,4]"),
+]:
+    both(close, f"einsum,{subscripts}", lambda xp, *xs, s=subscripts: xp.einsum(s, *xs), *inputs)
 
 layer("conv", "f32[1,3,9,n]", "f32[8,3,3,3] constant", "f32[8] constant", padding=1)
 layer("conv", "f32[2,24,n,5]", "f32[40,24,1,1] constant")
@@ -371,6 +448,7 @@ layer("conv", "f16[1,8,n,7]", "f16[16,8,3,3] constant", padding=1, stride=2)
 layer("conv", "f64[1,3,n]", "f64[5,3,4] constant", padding=5)
 layer("conv_transpose", "f32[1,6,4,n]", "f32[6,5,2,2] constant", "f32[5] constant", stride=2)
 layer("conv_transpose", "f32[2,3,n]", "f32[3,4,3]", dilation=2, padding=1)
+layer("conv_transpose", "f32[1,2,9,n] special", "f32[2,3,3,2]", stride=(2, 3), dilation=(1, 2))
 layer("max_pool", "f32[1,19,7,n]", window=3, stride=2, padding=1)
 layer("max_pool", "i8[2,3,n]", window=2, ceil_mode=True)
 layer("avg_pool", "f32[1,19,6,n]", window=2)

@@ -107,3 +107,32 @@ def max_pool(x, window, **options):
 
 def avg_pool(x, window, *, count_include_pad=True, **options):
     return np.nanmean(_pool(x, window, 0 if count_include_pad else np.nan, **options), 0)
+
+
+def rms_norm(x, weight):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * weight
+
+
+def group_norm(x, groups):
+    return layer_norm(x.reshape(len(x), groups, -1)).reshape(x.shape)
+
+
+def attention(q, k, v, causal=False):
+    if q.ndim > 2:
+        k, v = (x.repeat(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q @ k.mT / math.sqrt(q.shape[-1])
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    return np.exp(log_softmax(scores)) @ v
+
+
+def threefry(key, counter):
+    keys = [key.astype(np.uint32), (key >> 32).astype(np.uint32)]
+    keys.append(keys[0] ^ keys[1] ^ 0x1BD11BDA)
+    a, b = counter.astype(np.uint32) + keys[0], (counter >> 32).astype(np.uint32) + keys[1]
+    for done, bits in enumerate(([13, 15, 26, 6, 17, 29, 16, 24] * 3)[:20], 1):
+        a = a + b
+        b = (b << bits | b >> (32 - bits)) ^ a
+        if done % 4 == 0:
+            a, b = a + keys[done // 4 % 3], b + keys[(done // 4 + 1) % 3] + done // 4
+    return a.astype(np.uint64) | b.astype(np.uint64) << 32

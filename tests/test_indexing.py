@@ -70,7 +70,7 @@ def test_a_prefix_of_a_table_has_the_size_that_was_asked_for():
     assert seen == [(True, 0), (True, 1)]
 
 
-@pytest.mark.parametrize("key", [3, s_[0, -5], s_[0, 0, 0, 0], [3], s_[[0], [4]], 1.5, X > 0])
+@pytest.mark.parametrize("key", [3, s_[0, -5], s_[0, 0, 0, 0], [3], s_[[0], [4]], 1.5, X[0] > 0, s_[[0, 1], [0, 1, 2]]])
 def test_bad_indices(key):
     with pytest.raises(IndexError):
         mgrt.asarray(X)[key]

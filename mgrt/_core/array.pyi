@@ -7,6 +7,13 @@ Each forwards to the function of the same meaning in `mgrt.ops`, which installs 
 
 from typing import Any
 
+API_VERSIONS: tuple[str, ...] = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+
+class Slot:
+    """Where a function is installed, so that an operator finds it without a look-up."""
+
+    def __init__(self, name: str): ...
+
 class Array:
     """The base of Tensor and Var."""
 

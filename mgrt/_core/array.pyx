@@ -3,11 +3,12 @@
 Each forwards to the function of the same meaning in `mgrt.ops`, which installs them here.
 """
 
-import numpy as np
-
+cimport cython
 from cpython.object cimport PyObject
 
 from mgrt._core.guards cimport Size
+
+import numpy as np
 
 cdef extern from *:
     """
@@ -15,13 +16,45 @@ cdef extern from *:
     """
     PyObject* traced_graph  # borrowed from whoever swapped it in
 
+API_VERSIONS: tuple[str, ...] = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+
 cdef Py_ssize_t tracing_threads = 0
-cdef dict functions = {}
+cdef dict slots = {}
 cdef object traced_type = None
-cdef tuple NUMPY_TYPES = (np.ndarray, np.generic)
+cdef tuple HOST_TYPES = (np.ndarray, np.generic, list, tuple)
+
+
+@cython.final
+@cython.internal
+cdef class Slot:
+    """Where a function is installed, so that an operator finds it without a look-up."""
+
+    cdef object function
+
+    def __cinit__(self, str name):
+        slots[name] = self
+
+
+cdef Slot ABS = Slot("abs"), ADD = Slot("add"), ALL = Slot("all"), ANY = Slot("any")
+cdef Slot ARGMAX = Slot("argmax"), ARGMIN = Slot("argmin"), ASSIGNED = Slot("assigned")
+cdef Slot ASTYPE = Slot("astype"), BITWISE_AND = Slot("bitwise_and")
+cdef Slot BITWISE_INVERT = Slot("bitwise_invert"), BITWISE_LEFT_SHIFT = Slot("bitwise_left_shift")
+cdef Slot BITWISE_OR = Slot("bitwise_or"), BITWISE_RIGHT_SHIFT = Slot("bitwise_right_shift")
+cdef Slot BITWISE_XOR = Slot("bitwise_xor"), DIVIDE = Slot("divide"), EQUAL = Slot("equal")
+cdef Slot FLOOR_DIVIDE = Slot("floor_divide"), GETITEM = Slot("getitem"), GREATER = Slot("greater")
+cdef Slot GREATER_EQUAL = Slot("greater_equal"), LESS = Slot("less")
+cdef Slot LESS_EQUAL = Slot("less_equal"), MATMUL = Slot("matmul")
+cdef Slot MATRIX_TRANSPOSE = Slot("matrix_transpose"), MAX = Slot("max"), MEAN = Slot("mean")
+cdef Slot MIN = Slot("min"), MULTIPLY = Slot("multiply"), NEGATIVE = Slot("negative")
+cdef Slot NOT_EQUAL = Slot("not_equal"), PERMUTE_DIMS = Slot("permute_dims")
+cdef Slot PERMUTED = Slot("permuted"), POSITIVE = Slot("positive"), POW = Slot("pow")
+cdef Slot PROD = Slot("prod"), REMAINDER = Slot("remainder"), RESHAPE = Slot("reshape")
+cdef Slot RESHAPED = Slot("reshaped"), SETITEM = Slot("setitem"), STD = Slot("std")
+cdef Slot SUBTRACT = Slot("subtract"), SUM = Slot("sum"), VAR = Slot("var")
+
 # The ufuncs behind NumPy's operators, which hand over to ours.
 cdef dict OPERATOR_UFUNCS = {
-    getattr(np, name): name
+    getattr(np, name): slots[name]
     for name in """
         add subtract multiply divide floor_divide remainder pow matmul equal not_equal less
         less_equal greater greater_equal bitwise_and bitwise_or bitwise_xor bitwise_left_shift
@@ -48,11 +81,12 @@ cpdef object swap_current_graph(object graph):
 
 def install(**implementations) -> None:
     """Gives the operators and methods their functions, by Array API name."""
-    functions.update(implementations)
+    for name, slot in slots.items():
+        (<Slot>slot).function = implementations[name]
 
 
 cdef inline bint _is_operand(object value) except -1:
-    return isinstance(value, (Array, float, int, Size)) or isinstance(value, NUMPY_TYPES)
+    return isinstance(value, (Array, float, int, Size)) or isinstance(value, HOST_TYPES)
 
 
 def set_traced_type(kind: type) -> None:
@@ -68,20 +102,27 @@ cdef inline bint _is_weak(object value) except -1:
 # Python's operators on numbers give numbers, as `apply` does. A call gives an array, as eagerly.
 
 
-cdef inline object _unary(str name, object operand):
-    return functions[name].apply((operand,)) if _is_weak(operand) else functions[name](operand)
+cdef inline object _unary(Slot slot, object operand):
+    return slot.function.apply((operand,)) if _is_weak(operand) else slot.function(operand)
 
 
-cdef inline object _binary(str name, object left, object right):
-    if not (_is_operand(left) and _is_operand(right)):
+cdef inline object _binary(Slot slot, object left, object right):
+    # One of the two is an Array, so they need no check if they have the same type.
+    if type(left) is not type(right) and not (_is_operand(left) and _is_operand(right)):
         return NotImplemented
-    if (_is_weak(left) or _is_weak(right)) and name != "matmul":
-        return functions[name].apply((left, right))
-    return functions[name](left, right)
+    if (_is_weak(left) or _is_weak(right)) and slot is not MATMUL:
+        return slot.function.apply((left, right))
+    return slot.function(left, right)
 
 
-cdef object _in_place(str name, object target, object other):
-    result = _binary(name, target, other)
+cdef object _along(Slot slot, object x, object axis, dict options):
+    if options:
+        return slot.function(x, axis=axis, **options)
+    return slot.function(x) if axis is None else slot.function(x, axis=axis)
+
+
+cdef object _in_place(Slot slot, object target, object other):
+    result = _binary(slot, target, other)
     # A Python number is immutable, so the statement only rebinds its name.
     if result is NotImplemented or _is_weak(target):
         return result
@@ -94,7 +135,7 @@ def store(target: Array, result: Array) -> None:
     if result.dtype != target.dtype:
         if _rank_of_kind(result.dtype) > _rank_of_kind(target.dtype):
             raise TypeError(f"cannot write a {result.dtype} result into a {target.dtype} array")
-        result = functions["astype"](result, target.dtype)
+        result = ASTYPE.function(result, target.dtype)
     if type(target) is not type(result):
         target = result.graph.lift(target)
     target._assign(result)
@@ -124,12 +165,13 @@ cdef class Array:
     @property
     def T(self):
         """A view with the axes in reverse order."""
-        return functions["permute_dims"](self, tuple(reversed(range(self.ndim))))
+        view = PERMUTED.function(self, None)
+        return PERMUTE_DIMS.function(self, range(self.ndim)[::-1]) if view is None else view
 
     @property
     def mT(self):
         """A view with the last two axes exchanged."""
-        return functions["matrix_transpose"](self)
+        return MATRIX_TRANSPOSE.function(self)
 
     def __len__(self):
         if self.ndim == 0:
@@ -140,12 +182,15 @@ cdef class Array:
         return iter([self[position] for position in range(len(self))])
 
     def __getitem__(self, key):
-        return functions["getitem"](self, key)
+        return GETITEM.function(self, key)
 
     def __setitem__(self, key, value):
-        functions["setitem"](self, key, value)
+        if not ASSIGNED.function(self, key, value):
+            SETITEM.function(self, key, value)
 
     def __array_namespace__(self, *, api_version: str | None = None):
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ValueError(f"mgrt has the Array API versions {API_VERSIONS}, not {api_version!r}")
         return __import__(__name__.partition(".")[0])
 
     def __array_ufunc__(self, ufunc, method, *operands, **options):
@@ -157,210 +202,212 @@ cdef class Array:
 
     def reshape(self, *shape):
         """The same elements in another shape: a view where the strides allow."""
-        return functions["reshape"](self, _sequence(shape))
+        sizes = _sequence(shape)
+        view = RESHAPED.function(self, sizes)
+        return RESHAPE.function(self, sizes) if view is None else view
 
     def transpose(self, *axes):
         """A view with the axes in the given order, or reversed."""
-        return functions["permute_dims"](self, _sequence(axes)) if axes else self.T
+        return PERMUTE_DIMS.function(self, _sequence(axes)) if axes else self.T
 
     def astype(self, dtype, *, copy: bool = True):
         """The elements as another dtype."""
-        return functions["astype"](self, dtype, copy=copy)
+        return ASTYPE.function(self, dtype, copy=copy)
 
     def copy(self):
         """A contiguous array that shares nothing with this one."""
-        return functions["astype"](self, self.dtype, copy=True)
+        return ASTYPE.function(self, self.dtype, copy=True)
 
     def sum(self, axis=None, **options):
         """The sum along `axis`."""
-        return functions["sum"](self, axis=axis, **options)
+        return _along(SUM, self, axis, options)
 
     def prod(self, axis=None, **options):
         """The product along `axis`."""
-        return functions["prod"](self, axis=axis, **options)
+        return _along(PROD, self, axis, options)
 
     def mean(self, axis=None, **options):
         """The mean along `axis`."""
-        return functions["mean"](self, axis=axis, **options)
+        return _along(MEAN, self, axis, options)
 
     def var(self, axis=None, **options):
         """The variance along `axis`."""
-        return functions["var"](self, axis=axis, **options)
+        return _along(VAR, self, axis, options)
 
     def std(self, axis=None, **options):
         """The standard deviation along `axis`."""
-        return functions["std"](self, axis=axis, **options)
+        return _along(STD, self, axis, options)
 
     def max(self, axis=None, **options):
         """The largest element along `axis`."""
-        return functions["max"](self, axis=axis, **options)
+        return _along(MAX, self, axis, options)
 
     def min(self, axis=None, **options):
         """The smallest element along `axis`."""
-        return functions["min"](self, axis=axis, **options)
+        return _along(MIN, self, axis, options)
 
     def argmax(self, axis=None, **options):
         """The position of the largest element along `axis`."""
-        return functions["argmax"](self, axis=axis, **options)
+        return _along(ARGMAX, self, axis, options)
 
     def argmin(self, axis=None, **options):
         """The position of the smallest element along `axis`."""
-        return functions["argmin"](self, axis=axis, **options)
+        return _along(ARGMIN, self, axis, options)
 
     def any(self, axis=None, **options):
         """The logical or along `axis`."""
-        return functions["any"](self, axis=axis, **options)
+        return _along(ANY, self, axis, options)
 
     def all(self, axis=None, **options):
         """The logical and along `axis`."""
-        return functions["all"](self, axis=axis, **options)
+        return _along(ALL, self, axis, options)
 
     def __neg__(self):
-        return _unary("negative", self)
+        return _unary(NEGATIVE, self)
 
     def __pos__(self):
-        return _unary("positive", self)
+        return _unary(POSITIVE, self)
 
     def __abs__(self):
-        return _unary("abs", self)
+        return _unary(ABS, self)
 
     def __invert__(self):
-        return _unary("bitwise_invert", self)
+        return _unary(BITWISE_INVERT, self)
 
     def __eq__(self, other):
-        return _binary("equal", self, other)
+        return _binary(EQUAL, self, other)
 
     def __ne__(self, other):
-        return _binary("not_equal", self, other)
+        return _binary(NOT_EQUAL, self, other)
 
     def __lt__(self, other):
-        return _binary("less", self, other)
+        return _binary(LESS, self, other)
 
     def __le__(self, other):
-        return _binary("less_equal", self, other)
+        return _binary(LESS_EQUAL, self, other)
 
     def __gt__(self, other):
-        return _binary("greater", self, other)
+        return _binary(GREATER, self, other)
 
     def __ge__(self, other):
-        return _binary("greater_equal", self, other)
+        return _binary(GREATER_EQUAL, self, other)
 
     def __add__(self, other):
-        return _binary("add", self, other)
+        return _binary(ADD, self, other)
 
     def __radd__(self, other):
-        return _binary("add", other, self)
+        return _binary(ADD, other, self)
 
     def __iadd__(self, other):
-        return _in_place("add", self, other)
+        return _in_place(ADD, self, other)
 
     def __sub__(self, other):
-        return _binary("subtract", self, other)
+        return _binary(SUBTRACT, self, other)
 
     def __rsub__(self, other):
-        return _binary("subtract", other, self)
+        return _binary(SUBTRACT, other, self)
 
     def __isub__(self, other):
-        return _in_place("subtract", self, other)
+        return _in_place(SUBTRACT, self, other)
 
     def __mul__(self, other):
-        return _binary("multiply", self, other)
+        return _binary(MULTIPLY, self, other)
 
     def __rmul__(self, other):
-        return _binary("multiply", other, self)
+        return _binary(MULTIPLY, other, self)
 
     def __imul__(self, other):
-        return _in_place("multiply", self, other)
+        return _in_place(MULTIPLY, self, other)
 
     def __truediv__(self, other):
-        return _binary("divide", self, other)
+        return _binary(DIVIDE, self, other)
 
     def __rtruediv__(self, other):
-        return _binary("divide", other, self)
+        return _binary(DIVIDE, other, self)
 
     def __itruediv__(self, other):
-        return _in_place("divide", self, other)
+        return _in_place(DIVIDE, self, other)
 
     def __floordiv__(self, other):
-        return _binary("floor_divide", self, other)
+        return _binary(FLOOR_DIVIDE, self, other)
 
     def __rfloordiv__(self, other):
-        return _binary("floor_divide", other, self)
+        return _binary(FLOOR_DIVIDE, other, self)
 
     def __ifloordiv__(self, other):
-        return _in_place("floor_divide", self, other)
+        return _in_place(FLOOR_DIVIDE, self, other)
 
     def __mod__(self, other):
-        return _binary("remainder", self, other)
+        return _binary(REMAINDER, self, other)
 
     def __rmod__(self, other):
-        return _binary("remainder", other, self)
+        return _binary(REMAINDER, other, self)
 
     def __imod__(self, other):
-        return _in_place("remainder", self, other)
+        return _in_place(REMAINDER, self, other)
 
     def __pow__(self, other):
-        return _binary("pow", self, other)
+        return _binary(POW, self, other)
 
     def __rpow__(self, other):
-        return _binary("pow", other, self)
+        return _binary(POW, other, self)
 
     def __ipow__(self, other):
-        return _in_place("pow", self, other)
+        return _in_place(POW, self, other)
 
     def __matmul__(self, other):
-        return _binary("matmul", self, other)
+        return _binary(MATMUL, self, other)
 
     def __rmatmul__(self, other):
-        return _binary("matmul", other, self)
+        return _binary(MATMUL, other, self)
 
     def __imatmul__(self, other):
-        return _in_place("matmul", self, other)
+        return _in_place(MATMUL, self, other)
 
     def __and__(self, other):
-        return _binary("bitwise_and", self, other)
+        return _binary(BITWISE_AND, self, other)
 
     def __rand__(self, other):
-        return _binary("bitwise_and", other, self)
+        return _binary(BITWISE_AND, other, self)
 
     def __iand__(self, other):
-        return _in_place("bitwise_and", self, other)
+        return _in_place(BITWISE_AND, self, other)
 
     def __or__(self, other):
-        return _binary("bitwise_or", self, other)
+        return _binary(BITWISE_OR, self, other)
 
     def __ror__(self, other):
-        return _binary("bitwise_or", other, self)
+        return _binary(BITWISE_OR, other, self)
 
     def __ior__(self, other):
-        return _in_place("bitwise_or", self, other)
+        return _in_place(BITWISE_OR, self, other)
 
     def __xor__(self, other):
-        return _binary("bitwise_xor", self, other)
+        return _binary(BITWISE_XOR, self, other)
 
     def __rxor__(self, other):
-        return _binary("bitwise_xor", other, self)
+        return _binary(BITWISE_XOR, other, self)
 
     def __ixor__(self, other):
-        return _in_place("bitwise_xor", self, other)
+        return _in_place(BITWISE_XOR, self, other)
 
     def __lshift__(self, other):
-        return _binary("bitwise_left_shift", self, other)
+        return _binary(BITWISE_LEFT_SHIFT, self, other)
 
     def __rlshift__(self, other):
-        return _binary("bitwise_left_shift", other, self)
+        return _binary(BITWISE_LEFT_SHIFT, other, self)
 
     def __ilshift__(self, other):
-        return _in_place("bitwise_left_shift", self, other)
+        return _in_place(BITWISE_LEFT_SHIFT, self, other)
 
     def __rshift__(self, other):
-        return _binary("bitwise_right_shift", self, other)
+        return _binary(BITWISE_RIGHT_SHIFT, self, other)
 
     def __rrshift__(self, other):
-        return _binary("bitwise_right_shift", other, self)
+        return _binary(BITWISE_RIGHT_SHIFT, other, self)
 
     def __irshift__(self, other):
-        return _in_place("bitwise_right_shift", self, other)
+        return _in_place(BITWISE_RIGHT_SHIFT, self, other)
 
 
 cdef tuple _sequence(tuple items):

@@ -4,12 +4,23 @@ from __future__ import annotations
 
 import math
 import operator
+from typing import NamedTuple
 
 from mgrt._core.errors import GraphError
-from mgrt._core.guards import size_max, size_min
-from mgrt.nn.windows import Padding, Steps, margins, per_axis, reach, spatial_rank
-from mgrt.ops.arguments import Array, ArrayLike, Length, at_least, promoted, replaced, same_size
-from mgrt.ops.manipulation import broadcast_to, expand_dims, flip, narrow, permute_dims, reshape
+from mgrt._core.guards import size_max
+from mgrt.nn.windows import Padding, Steps, Widths, margins, per_axis, reach, spatial_rank
+from mgrt.ops.arguments import (
+    Array,
+    ArrayLike,
+    Length,
+    at_least,
+    converted,
+    device_of,
+    fused,
+    promoted,
+    same_size,
+)
+from mgrt.ops.manipulation import broadcast_to, concat, flip, narrow, permute_dims, reshape
 from mgrt.ops.padding import pad
 from mgrt.ops.primitives.contractions import Window, convolution
 
@@ -24,10 +35,11 @@ def _operands(
 
 
 def _check_bias(bias: Array, channels: Length) -> None:
-    if bias.shape != (channels,):
+    if bias.ndim != 1 or not same_size(bias.shape[0], channels):
         raise GraphError(f"expected a bias of shape ({channels},), got {bias.shape}")
 
 
+@fused
 def conv(
     x: ArrayLike,
     weights: ArrayLike,
@@ -53,6 +65,7 @@ def conv(
     return result + reshape(bias, bias.shape + (1,) * rank)
 
 
+@fused
 def conv_transpose(
     x: ArrayLike,
     weights: ArrayLike,
@@ -68,8 +81,9 @@ def conv_transpose(
 
     `padding` is cut from the result, and `output_padding` lengthens it at the end.
     """
-    # Outputs whose positions are equal modulo the stride (a phase) meet the same taps. So one
-    # plain convolution computes every phase as channels of its own, which are then interleaved.
+    # Outputs whose positions are equal modulo the stride (a phase) meet the same taps. So a plain
+    # convolution computes phases as channels of their own, which are then interleaved. Phases that
+    # meet fewer taps get another convolution, as a zero weight would turn an infinity into NaN.
     x, weights, bias = _operands(x, weights, bias)
     rank = spatial_rank(x)
     strides, dilations = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
@@ -78,60 +92,113 @@ def conv_transpose(
     if groups < 1 or not same_size(x.shape[1], inputs) or inputs % groups != 0:
         raise GraphError(f"weights {weights.shape} in {groups} groups do not suit {x.shape}")
 
-    phased = _weights_by_phase(weights, strides, dilations, groups)
-    kept_dilations = [d if s == 1 else 1 for s, d in zip(strides, dilations, strict=True)]
-    paddings, cuts = [], []
-    for axis, (before, after) in enumerate(zip(*margins(padding, rank), strict=True)):
-        size, step = x.shape[2 + axis], strides[axis]
-        end = (size - 1) * step + reach(extents[axis], dilations[axis]) + extras[axis] - after
-        if not at_least(end, before + 1):
-            raise GraphError(f"the padding {padding} leaves nothing of the result")
-        # Pad only for the places that are kept, and cut the rest off afterwards.
-        overlap = reach(phased.shape[2 + axis], kept_dilations[axis]) - 1
-        skipped = size_min(before // step, overlap)
-        paddings.append((overlap - skipped, size_max(-(-end // step) - size, 0)))
-        cuts.append((before - skipped * step, end - before))
-
     if bias is not None:
         _check_bias(bias, groups * outputs)
-        by_phase = (groups, math.prod(strides), outputs)
-        bias = reshape(broadcast_to(reshape(bias, (groups, 1, outputs)), by_phase), phased.shape[0])
-    result = conv(x, phased, bias, padding=paddings, dilation=kept_dilations, groups=groups)
-    result = _interleave_phases(result, strides, groups)
+
+    axes, cuts = [], []
+    for size, extent, step, spacing, extra, before, after in zip(
+        x.shape[2:], extents, strides, dilations, extras, *margins(padding, rank), strict=True
+    ):
+        end = (size - 1) * step + reach(extent, spacing) + extra - after
+        if not at_least(end, before + 1):
+            raise GraphError(f"the padding {padding} leaves nothing of the result")
+        axes.append(_bands(int(extent), step, spacing, before // step, -(-end // step)))
+        cuts.append((before % step, end - before))
+    taps = _taps_by_column(weights, [bands[0].period for bands in axes], groups)
+
+    def phases(*chosen: _Band) -> Array:
+        if len(chosen) == rank:
+            return _convolved(x, taps, bias, chosen)
+        parts = [phases(*chosen, band) for band in axes[len(chosen)]]
+        return parts[0] if len(parts) == 1 else concat(parts, axis=2 + len(chosen))
+
+    result = _interleaved(phases(), strides)
     for axis, (start, length) in enumerate(cuts, 2):
         result = narrow(result, axis, start, length)
     return result
 
 
-def _weights_by_phase(
-    weights: Array, strides: tuple[int, ...], dilations: tuple[int, ...], groups: int
-) -> Array:
-    """Weights for `conv`, whose output channels are ordered (group, *phase, channel)."""
-    rank = len(strides)
-    for axis, (stride, dilation) in enumerate(zip(strides, dilations, strict=True), 2):
-        extent = weights.shape[axis]
-        if stride > 1 and dilation > 1:
-            spaced = _extended(expand_dims(weights, axis + 1), axis + 1, dilation - 1)
-            spaced = reshape(spaced, replaced(weights.shape, axis, extent * dilation))
-            weights = narrow(spaced, axis, 0, reach(extent, dilation))
-        weights = _extended(weights, axis, -weights.shape[axis] % stride)
+class _Band(NamedTuple):
+    """Neighbouring phases of one axis that meet equally many taps.
+
+    The window's taps are laid out in rows of `period`, so that a column holds those of one phase.
+    The input at `i` and the tap in row `t` meet at the place `i + offset + t * spacing`.
+    """
+
+    period: int
+    column: int
+    columns: int
+    rows: int
+    offset: int
+    spacing: int
+    start: Length  # of the places that are wanted
+    end: Length
+
+
+def _bands(extent: int, stride: int, dilation: int, start: Length, end: Length) -> list[_Band]:
+    common = math.gcd(stride, dilation)
+    period = stride // common
+    column_of = {column * dilation % stride: column for column in range(min(period, extent))}
+    bands: list[_Band] = []
+    for phase in range(stride):
+        column = column_of.get(phase, 0)
+        rows = len(range(column, extent, period)) if phase in column_of else 0
+        if bands and bands[-1].rows == rows and (dilation == 1 or rows == 0):
+            bands[-1] = bands[-1]._replace(columns=bands[-1].columns + 1)
+        else:
+            offset = column * dilation // stride
+            bands.append(_Band(period, column, 1, rows, offset, dilation // common, start, end))
+    return bands
+
+
+def _taps_by_column(weights: Array, periods: list[int], groups: int) -> Array:
+    """The weights with the axes (group, *column, output, input, *row)."""
     inputs, outputs, *extents = weights.shape
-    taps = [extent // stride for extent, stride in zip(extents, strides, strict=True)]
-    pairs = [n for pair in zip(taps, strides, strict=True) for n in pair]
-    tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 3 + 2 * rank, 2)
-    weights = flip(reshape(weights, (groups, inputs // groups, outputs, *pairs)), axis=tap_axes)
-    weights = permute_dims(weights, (0, *phase_axes, 2, 1, *tap_axes))
-    return reshape(weights, (groups * math.prod(strides) * outputs, inputs // groups, *taps))
+    fills = [-int(extent) % period for extent, period in zip(extents, periods, strict=True)]
+    if any(fills):
+        weights = pad(weights, [(0, 0), (0, 0), *((0, fill) for fill in fills)])
+    pairs = [n for size, k in zip(weights.shape[2:], periods, strict=True) for n in (size // k, k)]
+    weights = reshape(weights, (groups, inputs // groups, outputs, *pairs))
+    return permute_dims(weights, (0, *range(4, weights.ndim, 2), 2, 1, *range(3, weights.ndim, 2)))
 
 
-def _extended(x: Array, axis: int, zeros: Length) -> Array:
-    return x if zeros == 0 else pad(x, [(0, zeros if a == axis else 0) for a in range(x.ndim)])
+def _convolved(x: Array, taps: Array, bias: Array | None, bands: tuple[_Band, ...]) -> Array:
+    """The result for a band of each axis, with the axes (batch, group, *phase, output, *place)."""
+    rank = len(bands)
+    groups, outputs, inputs = taps.shape[0], taps.shape[1 + rank], taps.shape[2 + rank]
+    channels = (groups, *(band.columns for band in bands), outputs)
+    shape = (x.shape[0], *channels, *(band.end - band.start for band in bands))
+    if bias is not None:
+        bias = broadcast_to(reshape(bias, (groups, *[1] * rank, outputs)), channels)
+    if not all(band.rows for band in bands):
+        fill = converted(0, x.dtype, device_of(x)) if bias is None else bias
+        return broadcast_to(reshape(fill, fill.shape + (1,) * rank), shape)
+
+    paddings: Widths = ()
+    skipped: list[Length] = []
+    for axis, (band, size) in enumerate(zip(bands, x.shape[2:], strict=True)):
+        taps = narrow(taps, 1 + axis, band.column, band.columns)
+        taps = flip(narrow(taps, 3 + rank + axis, 0, band.rows), axis=3 + rank + axis)
+        # Pad only for the places that are wanted, and cut the rest off afterwards.
+        lead = (band.rows - 1) * band.spacing + band.offset - band.start
+        paddings += ((size_max(lead, 0), size_max(band.end - band.offset - size, 0)),)
+        skipped.append(size_max(-lead, 0))
+    result = conv(
+        x,
+        reshape(taps, (math.prod(channels), inputs, *taps.shape[-rank:])),
+        None if bias is None else reshape(bias, math.prod(channels)),
+        padding=paddings,
+        dilation=[band.spacing for band in bands],
+        groups=int(groups),
+    )
+    for axis, (band, start) in enumerate(zip(bands, skipped, strict=True), 2):
+        result = narrow(result, axis, start, band.end - band.start)
+    return reshape(result, shape)
 
 
-def _interleave_phases(x: Array, strides: tuple[int, ...], groups: int) -> Array:
-    batch, channels, *places = x.shape
-    rank, outputs = len(strides), channels // (groups * math.prod(strides))
-    x = reshape(x, (batch, groups, *strides, outputs, *places))
+def _interleaved(phases: Array, strides: tuple[int, ...]) -> Array:
+    rank = len(strides)
+    (batch, groups), (outputs, *places) = phases.shape[:2], phases.shape[2 + rank :]
     place_then_phase = [axis for i in range(rank) for axis in (3 + rank + i, 2 + i)]
-    x = permute_dims(x, (0, 1, 2 + rank, *place_then_phase))
-    return reshape(x, (batch, groups * outputs, *map(operator.mul, places, strides)))
+    phases = permute_dims(phases, (0, 1, 2 + rank, *place_then_phase))
+    return reshape(phases, (batch, groups * outputs, *map(operator.mul, places, strides)))

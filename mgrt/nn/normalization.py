@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
+import operator
+
 from mgrt._core.errors import GraphError
 from mgrt._core.primitive import Composite
 from mgrt._core.var import Var
 from mgrt.nn.precision import narrowed, to_working_float
 from mgrt.ops import statistics
-from mgrt.ops.arguments import Array, ArrayLike, Axes, as_array, at_least
+from mgrt.ops.arguments import Array, ArrayLike, Axes, as_array, at_least, fused, same_size
 from mgrt.ops.dtypes import astype, widened
 from mgrt.ops.manipulation import reshape
-from mgrt.ops.primitives.elementwise import exp, log, reciprocal, sqrt, square
+from mgrt.ops.primitives.elementwise import exp, log, maximum, reciprocal, sqrt, square
 from mgrt.ops.statistics import mean, sorted_axes
 
 
@@ -27,9 +30,15 @@ def _softmax(x: Var, axes: tuple[int, ...]) -> Array:
     return narrowed(weights * reciprocal(statistics.sum(weights, axis=axes, keepdims=True)), x)
 
 
-_SOFTMAX = Composite("softmax", _softmax)
+def _softmax_vjp(g: Var, x: Var, y: Var, axes: tuple[int, ...]) -> Array:
+    grad, weights = to_working_float(g), to_working_float(y)
+    return weights * (grad - statistics.sum(grad * weights, axis=axes, keepdims=True))
 
 
+_SOFTMAX = Composite("softmax", _softmax, vjp=_softmax_vjp)
+
+
+@fused
 def softmax(x: ArrayLike, /, axis: Axes = -1) -> Array:
     """exp(x), scaled to sum to 1 along the axis."""
     x = as_array(x)
@@ -41,9 +50,15 @@ def _log_softmax(x: Var, axes: tuple[int, ...]) -> Array:
     return narrowed(shifted - log(statistics.sum(exp(shifted), axis=axes, keepdims=True)), x)
 
 
-_LOG_SOFTMAX = Composite("log_softmax", _log_softmax)
+def _log_softmax_vjp(g: Var, x: Var, y: Var, axes: tuple[int, ...]) -> Array:
+    grad = to_working_float(g)
+    return grad - exp(to_working_float(y)) * statistics.sum(grad, axis=axes, keepdims=True)
 
 
+_LOG_SOFTMAX = Composite("log_softmax", _log_softmax, vjp=_log_softmax_vjp)
+
+
+@fused
 def log_softmax(x: ArrayLike, /, axis: Axes = -1) -> Array:
     """log(softmax(x)), which stays finite where softmax underflows."""
     x = as_array(x)
@@ -64,6 +79,7 @@ def _layer_norm(x: Var, weight: Var, bias: Var, eps: Var, axes: tuple[int, ...])
 _LAYER_NORM = Composite("layer_norm", _layer_norm)
 
 
+@fused
 def layer_norm(
     x: ArrayLike,
     /,
@@ -71,17 +87,85 @@ def layer_norm(
     bias: ArrayLike = None,
     *,
     axis: Axes = -1,
-    eps: float = 1e-5,
+    eps: ArrayLike = 1e-5,
 ) -> Array:
     """(x - mean) / sqrt(variance + eps) * weight + bias, with the statistics taken over `axis`."""
     x = as_array(x)
     return _LAYER_NORM.apply((x, *_affine(weight, bias), eps), (sorted_axes(x, axis),))
 
 
+def _rms_norm(x: Var, weight: Var, eps: Var, axes: tuple[int, ...]) -> Array:
+    wide = to_working_float(x)
+    scale = reciprocal(sqrt(mean(square(wide), axis=axes, keepdims=True) + eps))
+    return narrowed(wide * scale * weight, x, weight)
+
+
+_RMS_NORM = Composite("rms_norm", _rms_norm)
+
+
+@fused
+def rms_norm(
+    x: ArrayLike, /, weight: ArrayLike = None, *, axis: Axes = -1, eps: float = 1e-5
+) -> Array:
+    """x / sqrt(mean(x ** 2) + eps) * weight, with the mean taken over `axis`."""
+    x = as_array(x)
+    return _RMS_NORM.apply((x, 1 if weight is None else weight, eps), (sorted_axes(x, axis),))
+
+
+@fused
+def normalize(x: ArrayLike, /, axis: Axes = -1, *, eps: float = 1e-12) -> Array:
+    """`x` over its Euclidean length along `axis`, or over `eps` if that is more."""
+    wide = to_working_float(x := as_array(x))
+    squares = statistics.sum(square(wide), axis=axis, keepdims=True)
+    return narrowed(wide / sqrt(maximum(squares, eps * eps)), x)
+
+
+def _check_channels(x: Array, *parameters: Array) -> None:
+    if x.ndim < 2:
+        raise GraphError(f"expected the axes (batch, channel, ...), got the shape {x.shape}")
+    for each in parameters:
+        if each.ndim and (each.ndim > 1 or not same_size(each.shape[0], x.shape[1])):
+            raise GraphError(f"expected one value for each channel of {x.shape}: {each.shape}")
+
+
+def _group_norm(x: Var, weight: Var, bias: Var, eps: Var, groups: int | None) -> Array:
+    _check_channels(x, weight, bias)
+    batch, channels, *spatial = x.shape
+    if groups is not None and (groups < 1 or not same_size(channels % groups, 0)):
+        raise GraphError(f"cannot divide the channels of {x.shape} into {groups} groups")
+    grouped = (channels, 1) if groups is None else (groups, channels // groups)
+    wide = reshape(to_working_float(x), (batch, *grouped, math.prod(spatial)))
+    scale, shift = (reshape(v, (*grouped, 1)) if v.ndim else v for v in (weight, bias))
+    return narrowed(reshape(layer_norm(wide, scale, shift, axis=(2, 3), eps=eps), x.shape), x)
+
+
+_GROUP_NORM = Composite("group_norm", _group_norm)
+
+
+@fused
+def group_norm(
+    x: ArrayLike,
+    /,
+    groups: int,
+    weight: ArrayLike = None,
+    bias: ArrayLike = None,
+    *,
+    eps: float = 1e-5,
+) -> Array:
+    """`layer_norm` over each group of channels of each item, with parameters for each channel."""
+    return _GROUP_NORM.apply((as_array(x), *_affine(weight, bias), eps), (operator.index(groups),))
+
+
+@fused
+def instance_norm(
+    x: ArrayLike, /, weight: ArrayLike = None, bias: ArrayLike = None, *, eps: float = 1e-5
+) -> Array:
+    """`group_norm` with a group for each channel."""
+    return _GROUP_NORM.apply((as_array(x), *_affine(weight, bias), eps), (None,))
+
+
 def _batch_norm(x: Var, mean: Var, variance: Var, weight: Var, bias: Var, eps: Var) -> Array:
-    for statistic in (mean, variance, weight, bias):
-        if x.ndim < 2 or (statistic.ndim and statistic.shape != x.shape[1:2]):
-            raise GraphError(f"expected one value for each channel of {x.shape}: {statistic.shape}")
+    _check_channels(x, mean, variance, weight, bias)
     # With constant statistics these two are constants, which fold into a convolution before them.
     scale = weight / sqrt(to_working_float(variance) + eps)
     shift = bias - widened(mean) * scale
@@ -93,6 +177,7 @@ def _batch_norm(x: Var, mean: Var, variance: Var, weight: Var, bias: Var, eps: V
 _BATCH_NORM = Composite("batch_norm", _batch_norm)
 
 
+@fused
 def batch_norm(
     x: ArrayLike,
     /,

@@ -7,7 +7,7 @@ import math
 from mgrt._core.guards import size_max, size_min
 from mgrt.nn.precision import narrowed, to_working_float
 from mgrt.nn.windows import Padding, Steps, Widths, margins, per_axis, reach, spatial_rank
-from mgrt.ops.arguments import Array, ArrayLike, as_array, converted, device_of, is_always
+from mgrt.ops.arguments import Array, ArrayLike, as_array, converted, device_of, fused, is_always
 from mgrt.ops.manipulation import broadcast_to, repeated
 from mgrt.ops.primitives.contractions import Window, pool
 
@@ -34,6 +34,7 @@ def _rounded_up(x: Array, extents: tuple[int, ...], window: Window) -> Window:
     return window._replace(after=widths)
 
 
+@fused
 def max_pool(
     x: ArrayLike,
     window: Steps,
@@ -51,6 +52,7 @@ def max_pool(
     )
 
 
+@fused
 def avg_pool(
     x: ArrayLike,
     window: Steps,
@@ -81,6 +83,7 @@ def avg_pool(
     return narrowed(totals / pool.apply((ones,), ("sum", extents, uncounted)), x)
 
 
+@fused
 def upsample_nearest(x: ArrayLike, scales: Steps) -> Array:
     """Each element repeated so many times along each spatial axis."""
     x = as_array(x)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mgrt.ops.arguments import Array, type_of
-from mgrt.ops.dtypes import astype, widened
+from mgrt.ops.dtypes import astype, boosted, widened
 from mgrt.ops.primitives.promotion import promote_to_float
 
 
@@ -13,4 +13,4 @@ def to_working_float(x: Array) -> Array:
 
 def narrowed(result: Array, *operands: Array) -> Array:
     """`result` in the float dtype to which the operands promote."""
-    return astype(result, promote_to_float(*map(type_of, operands)), copy=False)
+    return astype(result, boosted(promote_to_float(*map(type_of, operands))), copy=False)

@@ -6,24 +6,31 @@ Each runs at once on Tensors and builds graph on Vars. All are written over a fe
 from math import e, inf, nan, pi
 
 from mgrt._core import array as _array
-from mgrt.ops.arithmetic import clip, matmul, nextafter
+from mgrt._core import shortcuts as _shortcuts
+from mgrt.ops.arithmetic import clip, conj, imag, nextafter, real
 from mgrt.ops.creation import (
     arange,
     asarray,
     empty,
     empty_like,
     eye,
+    from_dlpack,
     full,
     full_like,
     linspace,
+    meshgrid,
     ones,
     ones_like,
+    tril,
+    triu,
     zeros,
     zeros_like,
 )
+from mgrt.ops.cumulative import cumulative_prod, cumulative_sum, diff
 from mgrt.ops.dtypes import (
     astype,
     bfloat16,
+    can_cast,
     finfo,
     float16,
     float32,
@@ -33,6 +40,7 @@ from mgrt.ops.dtypes import (
     int16,
     int32,
     int64,
+    isdtype,
     result_type,
     uint8,
     uint16,
@@ -40,8 +48,19 @@ from mgrt.ops.dtypes import (
     uint64,
 )
 from mgrt.ops.dtypes import bool_ as bool
+from mgrt.ops.dynamic import (
+    nonzero,
+    repeat,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
 from mgrt.ops.indexing import add_update, getitem, setitem
+from mgrt.ops.inspection import Inspection as __array_namespace_info__
 from mgrt.ops.manipulation import (
+    broadcast_arrays,
+    broadcast_shapes,
     broadcast_to,
     concat,
     expand_dims,
@@ -49,8 +68,8 @@ from mgrt.ops.manipulation import (
     matrix_transpose,
     moveaxis,
     permute_dims,
-    repeat,
     reshape,
+    roll,
     split,
     squeeze,
     stack,
@@ -127,11 +146,30 @@ from mgrt.ops.primitives.elementwise import (
     trunc,
     where,
 )
-from mgrt.ops.statistics import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from mgrt.ops.products import einsum, matmul, tensordot, vecdot
+from mgrt.ops.selection import take_along_axis
+from mgrt.ops.sorting import argsort, isin, searchsorted, sort
+from mgrt.ops.statistics import (
+    all,
+    any,
+    argmax,
+    argmin,
+    count_nonzero,
+    max,
+    mean,
+    min,
+    prod,
+    std,
+    sum,
+    var,
+)
 
+__array_api_version__ = "2025.12"
 newaxis = None
 
 __all__ = [
+    "__array_api_version__",
+    "__array_namespace_info__",
     "abs",
     "acos",
     "acosh",
@@ -142,6 +180,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asarray",
     "asin",
     "asinh",
@@ -157,15 +196,24 @@ __all__ = [
     "bitwise_right_shift",
     "bitwise_xor",
     "bool",
+    "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
+    "can_cast",
     "ceil",
     "clip",
     "concat",
+    "conj",
     "copysign",
     "cos",
     "cosh",
+    "count_nonzero",
+    "cumulative_prod",
+    "cumulative_sum",
+    "diff",
     "divide",
     "e",
+    "einsum",
     "empty",
     "empty_like",
     "equal",
@@ -182,18 +230,22 @@ __all__ = [
     "floor",
     "floor_divide",
     "fmod",
+    "from_dlpack",
     "full",
     "full_like",
     "greater",
     "greater_equal",
     "hypot",
     "iinfo",
+    "imag",
     "inf",
     "int8",
     "int16",
     "int32",
     "int64",
+    "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "less",
@@ -213,6 +265,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "meshgrid",
     "min",
     "minimum",
     "moveaxis",
@@ -221,6 +274,7 @@ __all__ = [
     "negative",
     "newaxis",
     "nextafter",
+    "nonzero",
     "not_equal",
     "ones",
     "ones_like",
@@ -230,17 +284,21 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "real",
     "reciprocal",
     "remainder",
     "repeat",
     "reshape",
     "result_type",
+    "roll",
     "round",
+    "searchsorted",
     "sigmoid",
     "sign",
     "signbit",
     "sin",
     "sinh",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -250,19 +308,35 @@ __all__ = [
     "subtract",
     "sum",
     "take",
+    "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
     "tile",
+    "tril",
+    "triu",
     "trunc",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
     "unstack",
     "var",
+    "vecdot",
     "where",
     "zeros",
     "zeros_like",
 ]
 
-_array.install(getitem=getitem, setitem=setitem, **{name: globals()[name] for name in __all__})
+_array.install(
+    getitem=getitem,
+    setitem=setitem,
+    assigned=_shortcuts.assigned,
+    permuted=_shortcuts.permuted,
+    reshaped=_shortcuts.reshaped,
+    **{name: globals()[name] for name in __all__},
+)

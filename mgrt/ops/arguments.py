@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from mgrt._core.graph import Constant, Graph
 from mgrt._core.guards import Size, as_size
 from mgrt._core.node import CompNode
 from mgrt._core.primitive import cast
+from mgrt._core.shortcuts import Fused
 from mgrt._core.tensor import Tensor, from_dlpack, from_numpy
 from mgrt._core.var import Var, as_var, current_graph, graph_of
 from mgrt.ops.primitives.promotion import OperandType, promote
@@ -26,6 +27,15 @@ Length: TypeAlias = int | Size
 Shape: TypeAlias = tuple[Length, ...]
 ShapeLike: TypeAlias = Length | Sequence[Length]
 Axes: TypeAlias = int | Sequence[int] | None
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def fused(function: Function) -> Function:
+    """Makes an eager call of `function` one cached program. `Fused` says which arguments suit."""
+    wrapper: Any = Fused(function)
+    return wrapper
 
 
 def device_of(*operands: ArrayLike) -> Device:
@@ -51,9 +61,10 @@ def as_array(x: ArrayLike, device: Device = None) -> Array:
 def from_values(values: np.ndarray, device: Device) -> Array:
     """An array of values that nobody will change, so that a trace need not watch them."""
     place = current_graph() or device
-    return (
-        place.constant(Constant(values)) if isinstance(place, Graph) else from_numpy(values, place)
-    )
+    if isinstance(place, Graph):
+        return place.constant(Constant(values))
+    # Moved rather than shared, so that a queue has read the values when the call returns.
+    return from_numpy(values) if place is None else from_numpy(values).to_device(place)
 
 
 def type_of(x: ArrayLike) -> OperandType:

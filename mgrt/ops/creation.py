@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mgrt._core import tensor
 from mgrt._core.dtypes import as_dtype
 from mgrt._core.env import env
 from mgrt._core.errors import GraphError
@@ -30,13 +31,18 @@ from mgrt.ops.arguments import (
     copied,
     device_of,
     from_values,
+    replaced,
     type_of,
 )
-from mgrt.ops.dtypes import astype, float64
-from mgrt.ops.manipulation import broadcast_to, stack
-from mgrt.ops.primitives.elementwise import floor, where
+from mgrt.ops.dtypes import astype, float64, int64
+from mgrt.ops.manipulation import broadcast_to, reshape, stack
+from mgrt.ops.primitives.checks import refusal
+from mgrt.ops.primitives.control import dynamic_size
+from mgrt.ops.primitives.elementwise import ceil, floor, isfinite, maximum, where
 from mgrt.ops.primitives.movement import positions
 from mgrt.ops.primitives.promotion import is_weak, promote
+
+_BAD_RANGE = "the step of arange cannot be zero, and its bounds must be finite"
 
 
 def _creation_dtype(dtype: DTypeLike, *values: ArrayLike) -> np.dtype:
@@ -92,6 +98,12 @@ def _from_python(obj: ArrayLike, dtype: DTypeLike, device: Device) -> Array:
     return astype(obj, dtype)
 
 
+def from_dlpack(x: ArrayLike, /, *, device: Device = None, copy: bool | None = None) -> Array:
+    """An array that shares the memory of another library's, as `asarray` does."""
+    source = x if isinstance(x, Var | np.ndarray) else tensor.from_dlpack(x)
+    return asarray(source, device=device, copy=copy)
+
+
 def full(
     shape: ShapeLike, fill_value: ArrayLike, *, dtype: DTypeLike = None, device: Device = None
 ) -> Array:
@@ -138,7 +150,7 @@ def empty_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = Non
     return zeros_like(x, dtype=dtype, device=device)
 
 
-def _outline(shape: ShapeLike, device: Device) -> Array:
+def outline(shape: ShapeLike, device: Device) -> Array:
     """An array that only has a shape and a node, for `positions` to number."""
     return broadcast_to(converted(False, promote(bool), device), shape)
 
@@ -148,6 +160,27 @@ def _arange(outline: Var, start: Var, step: Var, dtype: np.dtype) -> Array:
 
 
 _ARANGE = Composite("arange", _arange)
+
+
+def _count_steps(*bounds: ArrayLike) -> Length:
+    """How many steps go from a start to a stop. It depends on data if one of the three does."""
+    whole = not is_float(promote(*map(type_of, bounds)))
+    start, stop, step = (
+        x._size if isinstance(x, Var) and x._size is not None else x for x in bounds
+    )
+    if not isinstance(step, Var) and step == 0:
+        raise GraphError(_BAD_RANGE)
+    if any(isinstance(x, Var) for x in (start, stop, step)):
+        start, stop, step = (astype(x, int64 if whole else float64) for x in (start, stop, step))
+        count = -((start - stop) // step) if whole else ceil((stop - start) / step)
+        wrong = (step == 0) | ~isfinite(count)
+        count = astype(maximum(where(wrong, 0, count), 0), int64)
+        return dynamic_size(count + refusal(wrong, _BAD_RANGE))
+    if whole:
+        return -((as_size(start) - as_size(stop)) // int(as_size(step)))
+    if not math.isfinite(steps := (float(stop) - float(start)) / float(step)):
+        raise GraphError(_BAD_RANGE)
+    return math.ceil(steps)
 
 
 def arange(
@@ -163,13 +196,8 @@ def arange(
     if stop is None:
         start, stop = 0, start
     dtype = _creation_dtype(dtype, start, stop, step)
-    if not isinstance(step, Var) and step == 0:
-        raise GraphError("the step of arange cannot be zero")
-    if is_float(promote(*map(type_of, (start, stop, step)))):
-        count = math.ceil((float(stop) - float(start)) / float(step))
-    else:
-        count = -((as_size(start) - as_size(stop)) // int(as_size(step)))
-    return _ARANGE.apply((_outline(size_max(count, 0), device), start, step), (dtype,))
+    count = _count_steps(start, stop, step)
+    return _ARANGE.apply((outline(size_max(count, 0), device), start, step), (dtype,))
 
 
 def _linspace(outline: Var, start: Var, stop: Var, endpoint: bool, dtype: np.dtype) -> Array:
@@ -195,7 +223,7 @@ def linspace(
 ) -> Array:
     """`num` evenly spaced numbers from `start` to `stop`."""
     attributes = (bool(endpoint), _creation_dtype(dtype, 0.0))
-    return _LINSPACE.apply((_outline(num, device), start, stop), attributes)
+    return _LINSPACE.apply((outline(num, device), start, stop), attributes)
 
 
 def _eye(outline: Var, k: Var, dtype: np.dtype) -> Array:
@@ -217,4 +245,39 @@ def eye(
 ) -> Array:
     """A matrix with ones on the diagonal that is `k` above the main one, and zeros elsewhere."""
     shape = as_shape((n_rows, n_rows if n_cols is None else n_cols))
-    return _EYE.apply((_outline(shape, device), k), (_creation_dtype(dtype, 0.0),))
+    return _EYE.apply((outline(shape, device), k), (_creation_dtype(dtype, 0.0),))
+
+
+def _triangle(x: Var, k: Var, upper: bool) -> Array:
+    if x.ndim < 2:
+        raise GraphError(f"a triangle needs two axes or more, got the shape {x.shape}")
+    row, column = (positions.apply((x,), (x.ndim - back,)) for back in (2, 1))
+    return where(column - row >= k if upper else column - row <= k, x, False)
+
+
+_TRIANGLE = Composite("triangle", _triangle)
+
+
+def tril(x: ArrayLike, /, *, k: ArrayLike = 0) -> Array:
+    """Each matrix with zeros above the diagonal that is `k` above the main one."""
+    return _TRIANGLE.apply((as_array(x), k), (False,))
+
+
+def triu(x: ArrayLike, /, *, k: ArrayLike = 0) -> Array:
+    """Each matrix with zeros below the diagonal that is `k` above the main one."""
+    return _TRIANGLE.apply((as_array(x), k), (True,))
+
+
+def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Array, ...]:
+    """A grid for each vector, which it runs along one axis of. "xy" swaps the first two axes."""
+    if indexing not in ("xy", "ij"):
+        raise GraphError(f"indexing must be 'xy' or 'ij', got {indexing!r}")
+    vectors = [reshape(as_array(x, device_of(*arrays)), -1) for x in arrays]
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    shape = tuple(vectors[axis].shape[0] for axis in axes)
+    return tuple(
+        copied(broadcast_to(reshape(x, replaced((1,) * len(axes), axis, x.shape[0])), shape))
+        for x, axis in zip(vectors, axes, strict=True)
+    )

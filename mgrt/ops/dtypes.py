@@ -8,10 +8,11 @@ import ml_dtypes
 import numpy as np
 
 from mgrt._core.dtypes import as_dtype
+from mgrt._core.env import env
 from mgrt._core.node import CompNode
 from mgrt._core.primitive import cast
 from mgrt._core.tensor import Tensor
-from mgrt.kernel.scalar import HALVES
+from mgrt.kernel.scalar import HALVES, is_float
 from mgrt.ops.arguments import Array, ArrayLike, Device, DTypeLike, as_array, converted, type_of
 from mgrt.ops.primitives.promotion import promote
 
@@ -35,6 +36,11 @@ def widened(x: Array) -> Array:
     return astype(x, float32) if x.dtype in HALVES else x
 
 
+def boosted(dtype: np.dtype) -> np.dtype:
+    """The dtype in which to return what would have `dtype`, given `env.precision_boost`."""
+    return float32 if dtype in HALVES and getattr(env, "precision_boost", False) else dtype
+
+
 def result_type(*arrays_and_dtypes: Any) -> np.dtype:
     """The dtype to which arrays, dtypes and Python numbers promote."""
     if not arrays_and_dtypes:
@@ -43,6 +49,35 @@ def result_type(*arrays_and_dtypes: Any) -> np.dtype:
     return promote(
         *(as_dtype(x) if isinstance(x, named) else type_of(x) for x in arrays_and_dtypes)
     )
+
+
+def can_cast(from_: Any, to: DTypeLike, /) -> bool:
+    """Whether a dtype, or an array's, promotes to another."""
+    return result_type(from_, to) == as_dtype(to)
+
+
+# NumPy's letters for the dtypes of each of the Array API's kinds.
+_KINDS = {
+    "bool": "b",
+    "signed integer": "i",
+    "unsigned integer": "u",
+    "integral": "iu",
+    "real floating": "f",
+    "complex floating": "",
+    "numeric": "iuf",
+}
+
+
+def isdtype(dtype: DTypeLike, kind: Any) -> bool:
+    """Whether `dtype` is of a kind: a dtype, a name such as "integral", or a tuple of those."""
+    dtype = as_dtype(dtype)
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, each) for each in kind)
+    if not isinstance(kind, str):
+        return dtype == as_dtype(kind)
+    if kind not in _KINDS:
+        raise ValueError(f"the kinds of dtype are {', '.join(map(repr, _KINDS))}; got {kind!r}")
+    return ("f" if is_float(dtype) else dtype.kind) in _KINDS[kind]
 
 
 def finfo(type: Any, /) -> np.finfo:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,51 +17,137 @@ from mgrt._core.sizes import ceil_div, maximum, minimum
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, as_var, graph_of
 from mgrt.kernel import Dim
-from mgrt.ops.arguments import Array, ArrayLike, as_array, converted, device_of
-from mgrt.ops.creation import arange
-from mgrt.ops.manipulation import moveaxis, reshape, take
+from mgrt.ops.arguments import (
+    Array,
+    ArrayLike,
+    as_array,
+    converted,
+    device_of,
+    fused,
+    is_always,
+    replaced,
+    same_size,
+)
+from mgrt.ops.dynamic import flat_nonzero
+from mgrt.ops.manipulation import broadcast_shapes, broadcast_to, moveaxis, reshape, take
+from mgrt.ops.primitives.elementwise import where
 from mgrt.ops.primitives.views import strided_slice
+from mgrt.ops.selection import flat_index, scatter
 
 _EVERYTHING = slice(None)
 
 
+class _Selection(NamedTuple):
+    """A view, in which arrays of indices and masks select along adjacent axes from `first` on."""
+
+    view: Array
+    first: int
+    arrays: list[Array]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(map(_width, self.arrays))
+
+    def indices(self) -> list[Array]:
+        """Integers for each array. Those for a mask number all the elements that it covers."""
+        found = [flat_nonzero(each) if _is_mask(each) else each for each in self.arrays]
+        shapes = [each.shape for each in found]
+        try:
+            broadcast_shapes(*shapes)
+        except GraphError:
+            raise IndexError(located(f"indices of the shapes {shapes} do not broadcast")) from None
+        return found
+
+
 def getitem(x: Array, key: Any) -> Array:
-    """A view for ints, slices, None and Ellipsis; a copy if there is an array of indices."""
+    """A view for ints, slices, None and Ellipsis; a copy if there is a mask or array of indices."""
+    if type(key) is Tensor and key.dtype.kind == "i" and x.ndim:
+        return take(x, key, axis=0)
     items = _items(key)
-    x = _joined(x, *items)
+    selection = _select(_joined(x, *items), items)
+    if not selection.arrays:
+        return selection.view
+    return _gather(selection.view, selection.first, selection.widths, *selection.indices())
+
+
+def setitem(x: Array, key: Any, value: ArrayLike) -> None:
+    """Writes `value`, converted and broadcast, to `x[key]`. Where indices repeat, the last wins."""
+    items = _items(key)
+    if x.weak:
+        raise TypeError("a Python number does not support item assignment")
+    view, first, arrays = selection = _select(_joined(x, value, *items), items)
+    value = converted(value, view.dtype, device_of(view))
+    if not arrays:
+        view._assign(_trimmed(value, view.ndim))
+        return
+    widths = selection.widths
+    after = view.ndim - first - sum(widths)
+    # A value that is the same for all that a mask selects needs no count of them.
+    uniform = value.ndim <= after or value.dims[-after - 1] == 1
+    if uniform and len(arrays) == 1 and _is_mask(arrays[0]) and 0 not in arrays[0].dims:
+        _write_masked(view, first, arrays[0], value)
+    else:
+        # Found apart, so that a bad index raises before anything is written.
+        flat = _flat(view, first, widths, *selection.indices())
+        _write_scattered(view, first, sum(widths), flat, value)
+
+
+@fused
+def _flat(view: Array, first: int, widths: tuple[int, ...], *indices: Array) -> Array:
+    ends = pairwise(accumulate(widths, initial=first))
+    return flat_index(indices, [math.prod(view.shape[start:end]) for start, end in ends])
+
+
+def _merged(view: Array, first: int, count: int) -> Array:
+    shape, end = view.shape, first + count
+    return reshape(view, (*shape[:first], math.prod(shape[first:end]), *shape[end:]))
+
+
+@fused
+def _gather(view: Array, first: int, widths: tuple[int, ...], *indices: Array) -> Array:
+    flat = indices[0] if len(indices) == 1 else _flat(view, first, widths, *indices)
+    return take(_merged(view, first, sum(widths)), flat, axis=first)
+
+
+# A fused function needs a result, so each of these two returns True.
+
+
+@fused
+def _write_scattered(view: Array, first: int, count: int, flat: Array, value: Array) -> bool:
+    merged = _merged(view, first, count)
+    value = _trimmed(value, merged.ndim - 1 + flat.ndim)
+    view._assign(reshape(scatter(merged, flat, value, first), view.shape))
+    return True
+
+
+@fused
+def _write_masked(view: Array, first: int, mask: Array, value: Array) -> bool:
+    before, after = view.shape[:first], view.shape[first + mask.ndim :]
+    shape = (*before, 1, *after)
+    value = broadcast_to(_trimmed(value, len(shape)), shape)
+    value = reshape(value, replaced(shape, first, *[1] * mask.ndim))
+    view._assign(where(reshape(mask, mask.shape + (1,) * len(after)), value, view))
+    return True
+
+
+def _trimmed(value: Array, ndim: int) -> Array:
+    """`value` without leading axes of size 1 that its target lacks."""
+    extra = value.ndim - ndim
+    fits = extra > 0 and value.dims[:extra] == (1,) * extra
+    return reshape(value, value.shape[extra:]) if fits else value
+
+
+def _select(x: Array, items: list[Any]) -> _Selection:
     view, gathers = _basic_view(x, items)
     if not gathers:
-        return view
-    axes = list(gathers)
+        return _Selection(view, 0, [])
+    axes = [axis + i for axis, array in gathers.items() for i in range(_width(array))]
     # NumPy counts ints as arrays here: the new axes stay in place only if all these are adjacent.
     places = [i for i, item in enumerate(items) if _is_array(item) or _is_integer(item)]
     first = axes[0] if places[-1] - places[0] == len(places) - 1 else 0
     if axes != list(range(first, first + len(axes))):
         view = moveaxis(view, axes, range(first, first + len(axes)))
-    if len(axes) == 1:
-        return take(view, gathers[axes[0]], axis=first)
-    lengths = view.shape[first : first + len(axes)]
-    flat: Any = 0
-    for length, indices in zip(lengths, gathers.values(), strict=True):
-        # Each axis wraps and checks its own indices.
-        flat = flat * length + take(arange(length, device=device_of(view)), indices, axis=0)
-    merged = (*view.shape[:first], math.prod(lengths), *view.shape[first + len(axes) :])
-    return take(reshape(view, merged), flat, axis=first)
-
-
-def setitem(x: Array, key: Any, value: ArrayLike) -> None:
-    """Writes `value`, converted and broadcast, to the view `x[key]`."""
-    items = _items(key)
-    if any(map(_is_array, items)):
-        raise GraphError(located("item assignment takes ints and slices, not arrays of indices"))
-    if x.weak:
-        raise TypeError("a Python number does not support item assignment")
-    view = _joined(x, value, *items)[key]
-    value = converted(value, view.dtype, device_of(view))
-    extra = value.ndim - view.ndim
-    if extra > 0 and value.dims[:extra] == (1,) * extra:
-        value = reshape(value, value.shape[extra:])
-    view._assign(value)
+    return _Selection(view, first, [as_array(each, device_of(view)) for each in gathers.values()])
 
 
 def add_update(
@@ -94,14 +181,15 @@ def _items(key: Any) -> list[Any]:
 def _checked(item: Any) -> Any:
     if isinstance(item, list | tuple | range):
         item = np.asarray(item) if len(item) else np.zeros(0, np.int64)
+    if isinstance(item, bool | np.bool_):
+        return np.asarray(item)
     if item is None or item is Ellipsis or isinstance(item, slice) or _is_integer(item):
         return item
-    if _is_array(item) and item.dtype.kind in "iu":
+    if _is_array(item) and item.dtype.kind in "biu":
         return item
     given = f"a {item.dtype} array" if _is_array(item) else type(item).__name__
     raise IndexError(
-        f"an index is an int, a slice, None, ... or an array of integers, got {given}; "
-        "to select by a mask, use mgrt.where"
+        f"an index is an int, a slice, None, ... or an array of integers or bools, got {given}"
     )
 
 
@@ -109,19 +197,37 @@ def _is_array(item: Any) -> bool:
     return isinstance(item, Tensor | np.ndarray) or (isinstance(item, Var) and item._size is None)
 
 
+def _is_mask(item: Any) -> bool:
+    return _is_array(item) and item.dtype.kind == "b"
+
+
+def _width(item: Any) -> int:
+    """How many of an array's axes an item stands for."""
+    return item.ndim if _is_mask(item) else int(item is not None and item is not Ellipsis)
+
+
 def _is_integer(item: Any) -> bool:
-    return not _is_array(item) and not isinstance(item, bool) and hasattr(item, "__index__")
+    return not _is_array(item) and hasattr(item, "__index__")
 
 
 def _basic_view(x: Array, items: list[Any]) -> tuple[Array, dict[int, Any]]:
-    """The view in which arrays of indices select everything, and the array for each such axis."""
+    """The view in which arrays of indices select everything, and each array by its first axis."""
     sizes = x.graph.sizes if isinstance(x, Var) else SizeContext()
     slices: list[tuple[Dim, int, Dim]] = []
     dims: list[Dim] = []
     gathers: dict[int, Any] = {}
     for item in _expanded(items, x.ndim):
-        if item is None:
+        if _width(item) == 0:
+            if item is not None:  # a 0-d mask selects along a new axis
+                gathers[len(dims)] = item.reshape(1)
             dims.append(1)
+            continue
+        if _is_mask(item):
+            covered = x.dims[len(slices) : len(slices) + item.ndim]
+            _check_mask(item.shape, tuple(map(sizes.wrap, covered)))
+            gathers[len(dims)] = item
+            slices += [(0, 1, length) for length in covered]
+            dims += covered
             continue
         length = x.dims[len(slices)]
         if _is_integer(item):
@@ -138,10 +244,15 @@ def _basic_view(x: Array, items: list[Any]) -> tuple[Array, dict[int, Any]]:
     return x, gathers
 
 
+def _check_mask(shape: tuple[Any, ...], covered: tuple[Any, ...]) -> None:
+    if not all(is_always(a, 0) or same_size(a, b) for a, b in zip(shape, covered, strict=True)):
+        raise IndexError(located(f"a mask of the shape {shape} does not suit axes of {covered}"))
+
+
 def _expanded(items: list[Any], ndim: int) -> list[Any]:
     """The items with one for every axis, and without the Ellipsis."""
     ellipses = [i for i, item in enumerate(items) if item is Ellipsis]
-    used = sum(item is not None for item in items) - len(ellipses)
+    used = sum(map(_width, items))
     if len(ellipses) > 1:
         raise IndexError("an index can have only one ellipsis")
     if used > ndim:

@@ -9,13 +9,15 @@ from itertools import pairwise
 import numpy as np
 
 from mgrt._core.errors import GraphError
-from mgrt._core.guards import as_size, size_max, size_min
+from mgrt._core.guards import Size, SizeContext, as_dim, as_size, size_max, size_min
+from mgrt._core.shortcuts import permuted, reshaped
 from mgrt._core.tensor import Tensor
 from mgrt.ops.arguments import (
     Array,
     ArrayLike,
     Axes,
     Length,
+    Shape,
     ShapeLike,
     as_array,
     as_axes,
@@ -24,6 +26,7 @@ from mgrt.ops.arguments import (
     at_least,
     copied,
     device_of,
+    fused,
     is_sequence,
     promoted,
     replaced,
@@ -37,6 +40,8 @@ _MAX_PARTS = 8
 
 def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Array:
     """The same elements in row-major order. One size may be -1, which stands for the rest."""
+    if not copy and (view := reshaped(x, shape)) is not None:
+        return view
     x, lengths = as_array(x), as_shape(shape)
     unknown = [axis for axis, n in enumerate(lengths) if not at_least(n, 0) and n == -1]
     if unknown:
@@ -52,6 +57,8 @@ def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> A
 
 def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Array:
     """A view whose axis `i` is axis `axes[i]` of `x`."""
+    if (view := permuted(x, axes)) is not None:
+        return view
     x = as_array(x)
     return views.transpose.apply((x,), (as_axes(axes, x.ndim),))
 
@@ -76,6 +83,22 @@ def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Array:
 def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> Array:
     """A read-only view that repeats `x` along new axes and those of size 1."""
     return views.broadcast.apply((as_array(x),), (as_shape(shape),))
+
+
+def broadcast_shapes(*shapes: ShapeLike) -> Shape:
+    """The shape to which arrays of these shapes broadcast."""
+    given = [as_shape(shape) for shape in shapes]
+    contexts = (n.context for shape in given for n in shape if isinstance(n, Size))
+    sizes = next(contexts, None) or SizeContext()
+    dims = sizes.broadcast((), *(tuple(map(as_dim, shape)) for shape in given))
+    return tuple(map(sizes.wrap, dims))
+
+
+def broadcast_arrays(*arrays: ArrayLike) -> tuple[Array, ...]:
+    """A read-only view of each array with the shape to which they all broadcast."""
+    parts = [as_array(x, device_of(*arrays)) for x in arrays]
+    shape = broadcast_shapes(*(part.shape for part in parts))
+    return tuple(broadcast_to(part, shape) for part in parts)
 
 
 def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
@@ -111,7 +134,12 @@ def flip(x: ArrayLike, /, *, axis: Axes = None) -> Array:
 
 def concat(arrays: Sequence[ArrayLike], /, *, axis: int | None = 0) -> Array:
     """The arrays joined along an axis that they have. With `axis=None` they are flattened first."""
-    if len(arrays) == 0:
+    return _concat(axis, *arrays)
+
+
+@fused
+def _concat(axis: int | None, *arrays: ArrayLike) -> Array:
+    if not arrays:
         raise GraphError("there are no arrays to join")
     parts = promoted(*arrays)
     if axis is None:
@@ -125,8 +153,31 @@ def concat(arrays: Sequence[ArrayLike], /, *, axis: int | None = 0) -> Array:
 
 def stack(arrays: Sequence[ArrayLike], /, *, axis: int = 0) -> Array:
     """Arrays of one shape, joined along a new axis."""
-    parts = promoted(*arrays) if len(arrays) else []
+    return _stack(axis, *arrays)
+
+
+@fused
+def _stack(axis: int, *arrays: ArrayLike) -> Array:
+    parts = promoted(*arrays) if arrays else []
     return concat([expand_dims(part, axis) for part in parts], axis=axis)
+
+
+def roll(x: ArrayLike, /, shift: ShapeLike, *, axis: Axes = None) -> Array:
+    """`x` moved along axes, or along its flat order. What leaves one end enters the other."""
+    x = as_array(x)
+    if axis is None:
+        return reshape(roll(reshape(x, -1), shift, axis=0), x.shape)
+    shifts, axes = as_shape(shift), as_shape(axis)
+    if 1 not in (len(shifts), len(axes)) and len(shifts) != len(axes):
+        raise GraphError(f"cannot pair the shifts {shift} with the axes {axis}")
+    result = x
+    count = len(axes) if len(shifts) == 1 else len(shifts)
+    for step, given in zip((shifts * count)[:count], (axes * count)[:count], strict=True):
+        a = as_axis(int(given), x.ndim)
+        moved = step % size_max(x.shape[a], 1)
+        kept = x.shape[a] - moved
+        result = concat([narrow(result, a, kept, moved), narrow(result, a, 0, kept)], axis=a)
+    return copied(x) if result is x else result
 
 
 def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
@@ -169,15 +220,7 @@ def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:
     return repeated(reshape(x, (1,) * extra + x.shape), (1,) * -extra + counts, whole=True)
 
 
-def repeat(x: ArrayLike, repeats: Length, /, *, axis: int | None = None) -> Array:
-    """Each element `repeats` times along an axis. With `axis=None`, `x` is flattened first."""
-    if is_sequence(repeats):
-        raise TypeError("repeats must be one count, which serves for every element")
-    x = reshape(x, -1) if axis is None else as_array(x)
-    counts = replaced((1,) * x.ndim, as_axis(axis or 0, x.ndim), as_size(repeats))
-    return repeated(x, counts, whole=False)
-
-
+@fused
 def take(x: ArrayLike, indices: ArrayLike, /, *, axis: int | None = None) -> Array:
     """The elements at `indices` along an axis, or of the flattened `x`.
 

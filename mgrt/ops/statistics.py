@@ -10,8 +10,8 @@ from mgrt._core.dtypes import as_dtype
 from mgrt._core.primitive import Composite
 from mgrt._core.var import Var
 from mgrt.kernel.scalar import ReductionKind, is_float
-from mgrt.ops.arguments import Array, ArrayLike, Axes, DTypeLike, as_array, as_axes, as_axis
-from mgrt.ops.dtypes import astype, bool_, float64, int64, uint64, widened
+from mgrt.ops.arguments import Array, ArrayLike, Axes, DTypeLike, as_array, as_axes, as_axis, fused
+from mgrt.ops.dtypes import astype, bool_, boosted, float64, int64, uint64, widened
 from mgrt.ops.manipulation import reshape
 from mgrt.ops.primitives.elementwise import isnan, maximum, sqrt, square, where
 from mgrt.ops.primitives.movement import positions
@@ -22,16 +22,24 @@ def sorted_axes(x: Array, axis: Axes) -> tuple[int, ...]:
     return tuple(sorted(as_axes(axis, x.ndim)))
 
 
+def total_dtype(x: Array, dtype: DTypeLike) -> np.dtype:
+    """The dtype of a sum or product: the one asked for, else 64 bits for integers and bools."""
+    if dtype is not None:
+        return as_dtype(dtype)
+    return boosted(x.dtype) if is_float(x.dtype) else uint64 if x.dtype.kind == "u" else int64
+
+
 def _reduce(
     kind: ReductionKind, x: ArrayLike, axis: Axes, keepdims: bool, dtype: DTypeLike = None
 ) -> Array:
     x = as_array(x)
-    if dtype is None and kind in ("sum", "prod") and not is_float(x.dtype):
-        dtype = uint64 if x.dtype.kind == "u" else int64
-    dtype = x.dtype if dtype is None else as_dtype(dtype)
+    if kind in ("sum", "prod"):
+        dtype = total_dtype(x, dtype)
+    dtype = x.dtype if dtype is None else dtype
     return reduce.apply((x,), (kind, sorted_axes(x, axis), bool(keepdims), dtype))
 
 
+@fused
 def sum(
     x: ArrayLike, /, *, axis: Axes = None, dtype: DTypeLike = None, keepdims: bool = False
 ) -> Array:
@@ -39,6 +47,7 @@ def sum(
     return _reduce("sum", x, axis, keepdims, dtype)
 
 
+@fused
 def prod(
     x: ArrayLike, /, *, axis: Axes = None, dtype: DTypeLike = None, keepdims: bool = False
 ) -> Array:
@@ -46,24 +55,34 @@ def prod(
     return _reduce("prod", x, axis, keepdims, dtype)
 
 
+@fused
 def max(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The largest element, or NaN if there is one."""
     return _reduce("max", x, axis, keepdims)
 
 
+@fused
 def min(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The smallest element, or NaN if there is one."""
     return _reduce("min", x, axis, keepdims)
 
 
+@fused
 def any(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether some element is nonzero."""
     return _reduce("max", x, axis, keepdims, bool_)
 
 
+@fused
 def all(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether no element is zero."""
     return _reduce("min", x, axis, keepdims, bool_)
+
+
+@fused
+def count_nonzero(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+    """How many elements are not zero, as int64."""
+    return sum(astype(x, bool_, copy=False), axis=axis, keepdims=keepdims)
 
 
 def _as_real(x: Array) -> Array:
@@ -73,12 +92,15 @@ def _as_real(x: Array) -> Array:
 def _mean(x: Var, axes: tuple[int, ...], keepdims: bool) -> Array:
     real = _as_real(x)
     total = sum(widened(real), axis=axes, keepdims=keepdims)
-    return astype(total / math.prod(x.shape[axis] for axis in axes), real.dtype, copy=False)
+    return astype(
+        total / math.prod(x.shape[axis] for axis in axes), boosted(real.dtype), copy=False
+    )
 
 
 _MEAN = Composite("mean", _mean)
 
 
+@fused
 def mean(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The arithmetic mean, which is float64 for integers and NaN over no elements."""
     x = as_array(x)
@@ -92,12 +114,13 @@ def _spread(x: Var, correction: Var, axes: tuple[int, ...], keepdims: bool, root
     total = sum(square(wide - mean(wide, axis=axes, keepdims=True)), axis=axes, keepdims=keepdims)
     freedom = maximum(math.prod(x.shape[axis] for axis in axes) - correction, 0)
     variance = total / astype(freedom, wide.dtype)
-    return astype(sqrt(variance) if root else variance, real.dtype, copy=False)
+    return astype(sqrt(variance) if root else variance, boosted(real.dtype), copy=False)
 
 
 _SPREAD = Composite("spread", _spread)
 
 
+@fused
 def var(
     x: ArrayLike, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Array:
@@ -106,6 +129,7 @@ def var(
     return _SPREAD.apply((x, correction), (sorted_axes(x, axis), bool(keepdims), False))
 
 
+@fused
 def std(
     x: ArrayLike, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Array:
@@ -129,11 +153,13 @@ def _locate(x: Array, kind: ReductionKind, axis: int | None, keepdims: bool) -> 
 _LOCATE = Composite("locate", _locate)
 
 
+@fused
 def argmax(x: ArrayLike, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The int64 index of the first largest element, or of the first NaN."""
     return _LOCATE.apply((as_array(x),), ("max", axis, bool(keepdims)))
 
 
+@fused
 def argmin(x: ArrayLike, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The int64 index of the first smallest element, or of the first NaN."""
     return _LOCATE.apply((as_array(x),), ("min", axis, bool(keepdims)))

@@ -1,0 +1,152 @@
+"""Functions whose results have sizes that depend on the elements."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from mgrt._core.errors import GraphError
+from mgrt._core.guards import Size, as_size
+from mgrt._core.tensor import Tensor
+from mgrt._core.var import Var
+from mgrt.ops import statistics
+from mgrt.ops.arguments import (
+    Array,
+    ArrayLike,
+    Length,
+    as_array,
+    as_axis,
+    converted,
+    device_of,
+    fused,
+    replaced,
+)
+from mgrt.ops.creation import arange, outline, zeros
+from mgrt.ops.cumulative import cumulative_sum, diff
+from mgrt.ops.dtypes import bool_, int64
+from mgrt.ops.manipulation import broadcast_to, narrow, repeated, reshape, take
+from mgrt.ops.padding import pad
+from mgrt.ops.primitives.checks import refusal
+from mgrt.ops.primitives.control import dynamic_size
+from mgrt.ops.primitives.elementwise import where
+from mgrt.ops.selection import scatter
+from mgrt.ops.sorting import argsort, searchsorted, sort
+
+
+@fused
+def _first_positions(mask: Array, result: Array) -> Array:
+    """Where the true elements of a vector are. `result` is an outline with their number."""
+    (count,), device = result.shape, device_of(mask)
+    # Each true element goes to its rank. The others all go to place 0, which is dropped.
+    places = where(mask, cumulative_sum(mask), 0)
+    found = zeros(count + 1, dtype=int64, device=device)
+    return narrow(scatter(found, places, arange(mask.shape[0], device=device), 0), 0, 1, count)
+
+
+def flat_nonzero(x: Array) -> Array:
+    """The row-major positions of the nonzero elements."""
+    mask = reshape(converted(x, bool_), -1)
+    if isinstance(x, Var) and x.constant is not None:  # its shape can stay static
+        count: Length = int(np.count_nonzero(x.constant.array))
+    else:
+        count = dynamic_size(statistics.sum(mask))
+    return _first_positions(mask, outline(count, device_of(mask)))
+
+
+def nonzero(x: ArrayLike, /) -> tuple[Array, ...]:
+    """The int64 indices of the nonzero elements in row-major order, as a vector for each axis."""
+    x = as_array(x)
+    if x.ndim == 0:
+        raise GraphError("nonzero needs an array with an axis")
+    rest = flat_nonzero(x)
+    indices = []
+    for length in x.shape[:0:-1]:
+        indices.append(rest % length)
+        rest = rest // length
+    return rest, *reversed(indices)
+
+
+def repeat(x: ArrayLike, repeats: ArrayLike, /, *, axis: int | None = None) -> Array:
+    """Each element `repeats` times along an axis, where that is one count or one for each.
+
+    With `axis=None`, `x` is flattened first.
+    """
+    x = reshape(x, -1) if axis is None else as_array(x)
+    axis = as_axis(axis or 0, x.ndim)
+    if isinstance(repeats, int | np.integer | Size) or getattr(repeats, "weak", False):
+        return repeated(x, replaced((1,) * x.ndim, axis, as_size(repeats)), whole=False)
+    device = device_of(x, repeats)
+    counts = as_array(repeats, device)
+    if counts.dtype.kind not in "biu":
+        raise TypeError(f"repeats must be integers, got {counts.dtype}")
+    counts = broadcast_to(converted(counts, int64), x.shape[axis])
+    counts = counts + refusal(counts < 0, "repeats cannot be negative")
+    total: Length
+    if isinstance(repeats, Tensor | Var):
+        total = dynamic_size(statistics.sum(counts))
+    else:  # known now, so the shape stays static
+        total = max(int(np.sum(repeats)), 0) * (x.shape[axis] if np.size(repeats) == 1 else 1)
+    sources = searchsorted(cumulative_sum(counts), arange(total, device=device), side="right")
+    return take(x, sources, axis=axis)
+
+
+class UniqueAll(NamedTuple):
+    values: Array
+    indices: Array
+    inverse_indices: Array
+    counts: Array
+
+
+class UniqueCounts(NamedTuple):
+    values: Array
+    counts: Array
+
+
+class UniqueInverse(NamedTuple):
+    values: Array
+    inverse_indices: Array
+
+
+@fused
+def _starts_a_run(ordered: Array) -> Array:
+    (length,) = ordered.shape
+    before = narrow(pad(ordered, (1, 0)), 0, 0, length)
+    return (ordered != before) | (arange(length, device=device_of(ordered)) == 0)
+
+
+def _distinct(ordered: Array) -> tuple[Array, Array]:
+    """The first of each run of equal elements, and where it is."""
+    starts = flat_nonzero(_starts_a_run(ordered))
+    return take(ordered, starts), starts
+
+
+def unique_values(x: ArrayLike, /) -> Array:
+    """The distinct elements, in ascending order. Every NaN is distinct."""
+    return _distinct(sort(reshape(x, -1)))[0]
+
+
+def unique_counts(x: ArrayLike, /) -> UniqueCounts:
+    """`unique_values`, and how often each occurs."""
+    flat = reshape(x, -1)
+    values, starts = _distinct(sort(flat))
+    return UniqueCounts(values, diff(starts, append=flat.shape[0]))
+
+
+def unique_all(x: ArrayLike, /) -> UniqueAll:
+    """`unique_counts`, the flat index at which each first occurs, and `unique_inverse`."""
+    x = as_array(x)
+    flat = reshape(x, -1)
+    order = argsort(flat)
+    ordered = take(flat, order)
+    values, starts = _distinct(ordered)
+    inverse = scatter(order, order, cumulative_sum(_starts_a_run(ordered)) - 1, 0)
+    counts = diff(starts, append=math.prod(x.shape))
+    return UniqueAll(values, take(order, starts), reshape(inverse, x.shape), counts)
+
+
+def unique_inverse(x: ArrayLike, /) -> UniqueInverse:
+    """`unique_values`, and for each element of `x` its index among them."""
+    found = unique_all(x)
+    return UniqueInverse(found.values, found.inverse_indices)

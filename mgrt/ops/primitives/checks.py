@@ -1,0 +1,42 @@
+"""Errors that only the elements can reveal."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from typing import Any
+
+from mgrt._core.errors import GraphError
+from mgrt._core.graph import Value
+from mgrt._core.guards import SizeContext
+from mgrt._core.primitive import Kind, Primitive
+from mgrt.kernel import scalar
+from mgrt.kernel.bodies import ErrorMaker, Operand, Site
+from mgrt.kernel.scalar import INT64, Scalar
+from mgrt.ops.primitives.rules import Inferred
+
+# refuse(wrong; message): int64 zeros, but the run raises if any of the bools is true.
+
+
+def _infer_refuse(sizes: SizeContext, wrong: Value, message: str) -> Inferred:
+    return wrong.dims, INT64
+
+
+def _error(message: str, value: int, limit: int) -> Exception:
+    return GraphError(message)
+
+
+@cache
+def _error_maker(message: str) -> ErrorMaker:
+    return partial(_error, message)
+
+
+def _refuse_body(site: Site, wrong: Operand, message: str) -> Scalar:
+    return site.checked(scalar.cast(wrong.at(site.index), INT64), 1, _error_maker(message))
+
+
+refuse = Primitive("refuse", Kind.MOVEMENT, _infer_refuse, _refuse_body)
+
+
+def refusal(wrong: Any, message: str) -> Any:
+    """Zeros that raise GraphError where `wrong` is true. Add them to a result, or they are dead."""
+    return refuse.apply((wrong,), (message,))
