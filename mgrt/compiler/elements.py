@@ -62,7 +62,7 @@ class Reader(ABC):
             return access
         skipped = len(dims) - len(operand.dims)
         index = tuple(
-            0 if own == 1 or (own != dim and self.sizes.equal(own, 1)) else at
+            0 if own == 1 or (own != dim and self.is_one(own)) else at
             for own, dim, at in zip(
                 operand.dims, dims[skipped:], access.index[skipped:], strict=True
             )
@@ -70,6 +70,10 @@ class Reader(ABC):
         # A single element is always there to read.
         guards = access.guards if any(at != 0 for at in index) or 0 in operand.dims else ()
         return access._replace(index=index, guards=guards).hoisted()
+
+    def is_one(self, dim: Dim) -> bool:
+        """A size that depends on data has no hint, and is never broadcast."""
+        return sizes.substitute(dim, self.sizes.hints) == 1 and self.sizes.equal(dim, 1)
 
     def element(self, node: Node, access: Access) -> Scalar:
         """An element of a node, from its operands."""

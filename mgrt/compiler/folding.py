@@ -58,7 +58,7 @@ class _Known:
 
 
 def _can_fold(node: Node) -> bool:
-    if node.kind == Kind.CONTROL or node.primitive is fail:
+    if node.kind in (Kind.CONTROL, Kind.HOST) or node.primitive is fail:
         return False
     pending: list[object] = [node.dims, node.attributes]
     while pending:

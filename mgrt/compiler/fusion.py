@@ -88,10 +88,10 @@ class _Fuser(Reader):
 
     def claim_epilogue(self, contraction: Node, consumers: dict[Node, list[Node]]) -> None:
         """Follow elementwise readers to the last node through which all their results pass."""
-        region, unread, pending = [contraction], {contraction}, list[tuple[int, Node]]()
+        chain, unread, pending = [contraction], {contraction}, list[tuple[int, Node]]()
         length = 1
-        while self.enabled and len(region) < MAX_EPILOGUE and region[-1] not in self.stored:
-            for reader in set(consumers[region[-1]]).difference(node for _, node in pending):
+        while self.enabled and len(chain) < MAX_EPILOGUE and chain[-1] not in self.stored:
+            for reader in set(consumers[chain[-1]]).difference(node for _, node in pending):
                 heapq.heappush(pending, (self.positions[reader], reader))
             if not pending:
                 break
@@ -102,13 +102,13 @@ class _Fuser(Reader):
             else:
                 fits = node.primitive.keeps_elements and not pending
             claimed = node in self.in_epilogue or node in self.epilogue_ends
-            if not fits or claimed or node.predicate is not contraction.predicate:
+            if not fits or claimed or node.region != contraction.region:
                 break
-            region.append(node)
+            chain.append(node)
             unread.add(node)
             if not pending:
-                length = len(region)
-        *inside, end = region[:length]
+                length = len(chain)
+        *inside, end = chain[:length]
         self.in_epilogue.update(inside)
         self.epilogue_ends[end] = contraction
 
@@ -142,7 +142,7 @@ class _Fuser(Reader):
     def can_inline(self, node: Node, uses: list[tuple[Group, Access]]) -> bool:
         """Whether to compute a node where it is read. Saying yes may merge the readers."""
         if not self.enabled or any(
-            access.direct or group.stored[0].predicate is not node.predicate
+            access.direct or group.stored[0].region != node.region
             for group, access in uses
         ):
             return False
@@ -204,7 +204,7 @@ class _Fuser(Reader):
             and first.weight < MAX_FUSED
             and node not in self.epilogue_ends
             and first.stored[0].dims == node.dims
-            and first.stored[0].predicate is node.predicate
+            and first.stored[0].region == node.region
             and all(access == first.own for group, access in uses if group is first)
         )
         return first if fits else None

@@ -12,7 +12,7 @@ from mgrt._core.guards import SizeContext
 from mgrt._core.primitive import CONSTANT, Kind
 from mgrt._core.sizes import Expr, product, symbols_of
 from mgrt.compiler.elements import Access, Reader
-from mgrt.compiler.flow import Flow, Node
+from mgrt.compiler.flow import Flow, Node, raised_by
 from mgrt.compiler.fusion import Group
 from mgrt.compiler.rewrites import single_number
 from mgrt.kernel import Dim, Index, scalar
@@ -141,7 +141,7 @@ class Lowering(Reader):
         return scalar.checked(value, scalar.Check(self.status, code, limit, at.guards))
 
     def error_code(self, node: Node, error: ErrorMaker) -> int:
-        self.errors.append(partial(_located, error, node.origin and node.origin.location))
+        self.errors.append(partial(raised_by, node.origin, error))
         return len(self.errors)
 
 
@@ -162,13 +162,6 @@ def can_store_anywhere(
 ) -> bool:
     """Whether a node is computed in the given branch, and has no place yet."""
     return node.kind != Kind.LEAF and node.predicate is predicate and node not in placements
-
-
-def _located(error: ErrorMaker, location: str | None, value: int, limit: int) -> Exception:
-    exception = error(value, limit)
-    if location is not None:
-        exception.add_note(f"from {location}")
-    return exception
 
 
 def _with_innermost(index: Index, dims: Index, inner: int) -> Dim:

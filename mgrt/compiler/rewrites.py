@@ -57,7 +57,7 @@ def contract_multiply_add(node: Node, is_private: Callable[[Node], bool]) -> Ite
     """
     if node.primitive is elementwise.add and node.dtype in (scalar.FLOAT32, scalar.FLOAT64):
         for term, other in (node.inputs, reversed(node.inputs)):
-            same_work = term.dims == node.dims and term.predicate is node.predicate
+            same_work = term.dims == node.dims and term.region == node.region
             if term.primitive is elementwise.multiply and is_private(term) and same_work:
                 node.primitive, node.inputs = elementwise.multiply_add, [*term.inputs, other]
                 break

@@ -84,8 +84,12 @@ class Nest:
             scalar.walk((store.value for store in self.stores), into_reductions=False)
         )
         for node, axes in zip(self.reductions, loops, strict=True):
-            cost = 1 if factors(node) else len(scalar.walk(node.args, into_reductions=False)) + 1
-            total += product(map(extent_of, axes)) * cost
+            terms = product(map(extent_of, axes))
+            if pair := factors(node):
+                # Its operands are read once, and then multiplied in registers, which is cheap.
+                total += terms // 4 + sum(product(map(extent_of, load.axes)) for load in pair)
+            else:
+                total += terms * (len(scalar.walk(node.args, into_reductions=False)) + 1)
         return total
 
     def rewrite(

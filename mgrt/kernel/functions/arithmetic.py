@@ -68,9 +68,11 @@ def hypot(a: Scalar, b: Scalar) -> Scalar:
 
 
 def compare(relation: Callable[[Scalar, Scalar], Scalar], a: Scalar, b: Scalar) -> Scalar:
-    """The relation between two values. Integers may differ in dtype, if one of them is int64."""
+    """The relation between two values. Integers may differ in dtype, if one of them has 64 bits."""
     if a.dtype == b.dtype:
         return relation(a, b)
+    if INT64 not in (a.dtype, b.dtype):
+        return compare(relation, *(x if x.dtype == UINT64 else convert(x, INT64) for x in (a, b)))
     if b.dtype != INT64:
         return compare(lambda x, y: relation(y, x), b, a)
     limits = np.iinfo(a.dtype)
