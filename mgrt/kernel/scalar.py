@@ -35,14 +35,14 @@ from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
-from ml_dtypes import bfloat16
 
+from mgrt._core.dtypes import bfloat16, is_bfloat16
 from mgrt._core.sizes import Expr, coefficient, extent_of, is_axis, nonnegative, symbols_of
 from mgrt.kernel import Dim
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype("int32"), np.dtype("int64")
 UINT16, UINT32, UINT64 = np.dtype("uint16"), np.dtype("uint32"), np.dtype("uint64")
-FLOAT16, BFLOAT16 = np.dtype("float16"), np.dtype(bfloat16)
+FLOAT16, BFLOAT16 = np.dtype("float16"), bfloat16()
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 HALVES = (FLOAT16, BFLOAT16)
 ACCESSES = ("load", "checked", "write")  # their attribute starts with a buffer
@@ -214,7 +214,11 @@ def node(op: str, dtype: np.dtype, args: tuple[Scalar, ...] = (), attribute: Any
 
 
 def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or is_bfloat16(dtype)
+
+
+def is_half(dtype: np.dtype) -> bool:
+    return dtype.itemsize == 2 and is_float(dtype)
 
 
 def _typed(*operands: Operand) -> tuple[Scalar, ...]:
@@ -395,13 +399,13 @@ def cast(x: Scalar, dtype: np.dtype) -> Scalar:
     """NumPy's `astype`. A float that fits no int32 (int64 for wider types) becomes its minimum."""
     if x.dtype == dtype:
         return x
-    if x.dtype == BFLOAT16:
+    if is_bfloat16(x.dtype):
         return cast(bitcast(convert(bitcast(x, UINT16), UINT32) << 16, FLOAT32), dtype)
     if x.dtype == FLOAT16:
         return cast(convert(x, FLOAT32), dtype)
     if dtype == BOOL:
         return not_equal(x, 0)
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         return _to_bfloat16(cast(x, FLOAT32))
     if dtype == FLOAT16:
         return convert(_round_to_odd(x) if x.dtype == FLOAT64 else cast(x, FLOAT32), FLOAT16)
@@ -412,13 +416,13 @@ def cast(x: Scalar, dtype: np.dtype) -> Scalar:
 
 def widen(x: Scalar) -> Scalar:
     """The value in a dtype that has arithmetic."""
-    return cast(x, FLOAT32) if x.dtype in HALVES else x
+    return cast(x, FLOAT32) if is_half(x.dtype) else x
 
 
 def _to_bfloat16(x: Scalar) -> Scalar:
     bits = bitcast(x, UINT32)
     rounded = select(not_equal(x, x), bits | 0x400000, bits + 0x7FFF + ((bits >> 16) & 1))
-    return bitcast(convert(rounded >> 16, UINT16), BFLOAT16)
+    return bitcast(convert(rounded >> 16, UINT16), bfloat16())
 
 
 def _round_to_odd(x: Scalar) -> Scalar:
