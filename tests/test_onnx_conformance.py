@@ -1,31 +1,27 @@
-"""The onnx package's node cases, for the supported operators: a right answer or a ModelError."""
+"""The onnx package's node cases, through `mgrt.onnx.backend`: a right answer or a ModelError."""
 
 import functools
 import random
+import runpy
 import warnings
 
 import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
-from onnx_models import assert_same, run_reference
+from onnx_models import assert_same, floats, parse
 
 import mgrt
-from mgrt.onnx.registry import CONVERTERS
+from mgrt.onnx import backend
+from mgrt.onnx.registry import NEWEST_OPSET
 
-# The inputs, from this position on, that decide shapes. The cases feed them at run time, which is
-# refused, so each case is also tried with them as constants.
-SHAPE_INPUTS = dict.fromkeys(["ConstantOfShape", "Range"], 0) | dict.fromkeys(
-    [
-        *("Dropout", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile"),
-        *("Unsqueeze", "Upsample"),
-        *(name for name in CONVERTERS if name.startswith("Reduce")),
-    ],
-    1,
-)
-# This case counts the overhang of `ceil_mode` as padding. ONNX Runtime does not, and nor does mgrt.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-SAMPLE = random.Random(0).sample(sorted(CONVERTERS), 12)
+PARTS, SAMPLE = 16, 120
+LEAST_SHARE = 0.85
+
+# These expect the numbers of NumPy's generator, so only their dtypes and shapes can be checked.
+RANDOM = ("test_bernoulli",)
+# These expect their reference's own rounding: of each float16 step, and of a float32 FFT.
+ROUNDING = {"test_attention_4d_causal_fp16": 2**-10, "test_dft_inverse": 1e-6}
 
 
 @functools.cache
@@ -36,48 +32,82 @@ def all_cases():
 
 
 def as_array(value):
-    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+    proto = isinstance(value, onnx.TensorProto)
+    return onnx.numpy_helper.to_array(value) if proto else np.asarray(value)
 
 
-def passes(case, first_constant=None):
-    """False if the case is refused. A wrong answer, or any other error, fails the test."""
-    inputs, expected = (list(map(as_array, values)) for values in case.data_sets[0])
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    if first_constant is not None:
-        for info, value in list(zip(model.graph.input, inputs, strict=True))[first_constant:]:
-            model.graph.initializer.append(onnx.numpy_helper.from_array(value, info.name))
-        del inputs[first_constant:]
+@functools.cache
+def passes(index, device):
+    """False if a case is refused. A wrong answer, or any other error, fails the test."""
+    case = all_cases()[index]
     try:
-        results = mgrt.load(model)(*inputs)
+        model = backend.prepare(case.model, device)
+        for inputs, outputs in case.data_sets:
+            results, expected = model.run(inputs), list(map(as_array, outputs))
+            if case.name.startswith(RANDOM):
+                assert_same(results, expected, atol=1)
+                return False
+            slack = [atol for name, atol in ROUNDING.items() if case.name.startswith(name)]
+            # As in ONNX's own runner, bfloat16 is allowed two units in the last place.
+            rtol = 2**-6 if expected[0].dtype.name == "bfloat16" else case.rtol
+            assert_same(results, expected, rtol, max([case.atol, *slack]))
     except mgrt.ModelError:
         return False
-    expected = run_reference(model, *inputs) if case.name == DISPUTED else map(np.asarray, expected)
-    expected = list(expected)
-    rounding = {"float16": 2**-9, "bfloat16": 2**-6}.get(expected[0].dtype.name, 0)
-    try:
-        assert_same(results, expected, max(case.rtol, rounding), max(case.atol, rounding, 1e-6))
-    except AssertionError as error:
+    except Exception as error:
         error.add_note(f"in {case.name}")
         raise
     return True
 
 
-def count_passes(operator, cases):
-    cases = [case for case in cases if [n.op_type for n in case.model.graph.node] == [operator]]
-    retried = operator in SHAPE_INPUTS
-    return sum(passes(c) or (retried and passes(c, SHAPE_INPUTS[operator])) for c in cases)
+def count_passes(indices, device):
+    passed, errors = 0, []
+    for index in indices:
+        try:
+            passed += passes(index, device)
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise ExceptionGroup(f"{len(errors)} cases neither pass nor are refused", errors)
+    return passed
 
 
-@pytest.mark.parametrize(
-    "operator",
-    [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.full) for name in CONVERTERS],
-)
-def test_cases_of_one_operator(operator):
-    assert count_passes(operator, all_cases()) > 0
+def test_a_sample_of_cases():
+    sample = random.Random(0).sample(range(len(all_cases())), SAMPLE)
+    assert count_passes(sample, "cpu") > SAMPLE * 3 / 4
 
 
 @pytest.mark.full
-def test_cases_of_several_operators():
-    """Mostly function operators, expanded into their bodies."""
-    cases = [case for case in all_cases() if len(case.model.graph.node) > 1]
-    assert sum(map(passes, cases)) > 100
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_case_passes_or_is_refused(part, device):
+    indices = range(part, len(all_cases()), PARTS)
+    assert count_passes(indices, device) > len(indices) * 3 / 4
+
+
+@pytest.mark.full
+def test_the_share_of_cases_that_pass():
+    count = len(all_cases())
+    passed = count_passes(range(count), "cpu")
+    print(f"{passed} of the {count} node cases of onnx {onnx.__version__} pass")
+    # Older releases have a larger share of cases on dtypes and containers that mgrt lacks.
+    assert passed / count >= LEAST_SHARE - 0.05 * (onnx.defs.onnx_opset_version() < NEWEST_OPSET)
+
+
+def test_the_backend_interface():
+    x, model = floats(2, 3), parse("(float[2, 3] x) => (float[2, 3] y) {y = Neg(x)}")
+    for inputs in (x, [x], {"x": x}):
+        assert_same([backend.run_model(model, inputs)["y"]], [-x])
+    node = onnx.helper.make_node("Clip", ["x", "", "high"], ["y"])
+    assert_same(backend.run_node(node, [x, np.float32(0)]), [np.minimum(x, 0)])
+    assert backend.is_compatible(model)
+    assert not backend.is_compatible(parse("(float[1] x) => (float[1] y) {y = custom.Mystery(x)}"))
+    assert backend.supports_device("CPU")
+    assert not backend.supports_device("TPU")
+    assert issubclass(backend.Backend, onnx.backend.base.Backend)
+
+
+@pytest.mark.skipif(
+    onnx.defs.onnx_opset_version() != NEWEST_OPSET, reason="this onnx has other operators"
+)
+def test_the_table_in_the_docs_is_current(request):
+    tool = runpy.run_path(request.config.rootpath / "tools" / "onnx_table.py")
+    assert tool["PAGE"].read_text() == tool["updated_page"](), "run tools/onnx_table.py"

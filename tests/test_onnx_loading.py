@@ -1,6 +1,8 @@
 """`mgrt.load`: its options, control flow, folding, and what it says about bad models."""
 
 import random
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -8,7 +10,7 @@ import pytest
 from onnx_models import assert_same, floats, parse, run_reference
 
 import mgrt
-from mgrt.onnx.registry import CONVERTERS
+from mgrt.onnx.files import read_model
 
 WEIGHTS = floats(4, 3)
 
@@ -162,8 +164,8 @@ def test_everything_unsupported_is_reported_at_once():
         """(float[1, 1, 4] x, bool c) => (float[] y) {
             [first] a = Det(x)
             [second] b = custom.Mystery(a)
-            [third] r = Resize<mode="cubic">(b, , x)
-            [fourth] p, indices = MaxPool<kernel_shape=[2]>(r)
+            [third] r = Resize<mode="sinc">(b, , x)
+            [fourth] p, extra = Relu(r)
             [fifth] q = Cast<to=8>(p)
             [sixth] s = Relu<slope=1.0>(p)
             y = If(c) <
@@ -177,10 +179,11 @@ def test_everything_unsupported_is_reported_at_once():
     assert str(caught.value).splitlines()[1:] == [
         "  Det (opset 18): the operator is not supported; at node 'first', node 'inner'",
         "  custom.Mystery (opset 1): the operator is not supported; at node 'second'",
-        "  Resize (opset 18): mode='cubic' is not supported; at node 'third'",
-        "  MaxPool (opset 18): only 1 of its 2 outputs is supported; at node 'fourth'",
+        "  Resize (opset 18): mode='sinc' is not supported; at node 'third'",
+        "  Relu (opset 18): only 1 of its 2 outputs is supported; at node 'fourth'",
         "  Cast (opset 18): the element type STRING is not supported; at node 'fifth'",
-        "  Relu (opset 18): the opset has no attribute 'slope' of this type; at node 'sixth'",
+        "  Relu (opset 18): its inputs or attributes are not supported "
+        "(got an unexpected keyword argument 'slope'); at node 'sixth'",
     ]
 
 
@@ -192,15 +195,16 @@ def test_everything_unsupported_is_reported_at_once():
         ("y = Add(x, z)", 18, mgrt.ModelError, "node 'last' reads 'z', which nothing"),
         ("x = Relu(x)", 18, mgrt.ModelError, "'x', which is already defined"),
         ("z = Relu(x)", 18, mgrt.ModelError, "outputs reads 'y'"),
-        ("y = Add(x)", 18, mgrt.ModelError, "cannot have 1 inputs"),
+        ("y = Add(x)", 18, mgrt.ModelError, "missing a required argument: 'b'"),
         ("y = Concat(x, x)", 18, mgrt.ModelError, "axis"),
-        ("y = Add(x, i)", 18, mgrt.ModelError, "'last'.*one dtype, got float32, int64"),
-        ("y = Reshape(x, i)", 18, mgrt.ModelError, "'last'.*input 'shape'.*not from data"),
-        ("y = MatMul(x, x)", 18, mgrt.GraphError, r"node 'last', MatMul \(opset 18\).*\(2, 3\)"),
+        ("y = Add(x, i)", 18, mgrt.ModelError, "one dtype, got float32, int64.*'last'"),
+        ("y = Squeeze(x, k)", 18, mgrt.ModelError, "input 'axes'.*not from data.*'last'"),
+        ("y = MatMul(x, x)", 18, mgrt.GraphError, r"\(2, 3\).*node 'last', MatMul \(opset 18\)"),
     ],
 )
 def test_errors_name_the_node_and_the_cause(nodes, opset, error, message):
-    model = parse(f"(float[2, 3] x, int64[1] i) => (float[] y) {{[last] {nodes}}}", opset)
+    first = "r = ReduceMax<keepdims=0>(x) k = Cast<to=7>(r)" * ("k" in nodes)
+    model = parse(f"(float[n, 3] x, int64[1] i) => (float[] y) {{{first} [last] {nodes}}}", opset)
     with pytest.raises(error, match=message):
         mgrt.load(model)(floats(2, 3), np.array([6]))
 
@@ -281,6 +285,34 @@ def test_external_data_elsewhere_is_refused(tmp_path, location):
         mgrt.load(path)
 
 
-def test_the_docs_list_every_operator(request):
-    page = (request.config.rootpath / "docs" / "onnx.md").read_text()
-    assert [name for name in CONVERTERS if f"`{name}`" not in page] == []
+def test_large_weights_are_read_from_the_file_and_not_through_protobuf(tmp_path):
+    weight, branch = floats(300, 40), "b () => (float[] t) {t = Constant<value_float=0.0>()}"
+    nodes = f"k = If(c) <then_branch = {branch}, else_branch = {branch}> y = Add(w, k)"
+    model = parse(f"(bool c) => (float[] y) {{{nodes}}}", w=weight)
+    for body in model.graph.node[0].attribute:
+        value = onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(2 * weight))
+        body.g.node[0].attribute[0].CopyFrom(value)
+    (tmp_path / "blob").write_bytes(model.SerializeToString())
+    (tmp_path / "model.onnx").symlink_to("blob")
+    assert read_model(tmp_path / "model.onnx")[0].ByteSize() < 1000
+    executable = mgrt.load(tmp_path / "model.onnx")
+    (tmp_path / "blob").write_bytes(model.SerializeToString()[:-2000])
+    assert_same(executable(True), [3 * weight])
+    with pytest.raises(mgrt.ModelError, match="truncated"):
+        mgrt.load(tmp_path / "model.onnx")
+
+
+def test_a_model_loads_only_the_converters_that_it_needs(tmp_path):
+    onnx.save(dense(), tmp_path / "model.onnx")
+    script = "import sys, mgrt; mgrt.load(sys.argv[1]); print(*sys.modules)"
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", script, tmp_path / "model.onnx"]
+    ).split()
+    assert b"mgrt.onnx.converters.layers" in loaded
+    assert not {
+        b"mgrt.onnx.converters.control",
+        b"mgrt.onnx.backend",
+        b"onnx",
+        b"ml_dtypes",
+        b"llvmlite",
+    } & set(loaded)

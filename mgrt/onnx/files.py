@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+from io import BufferedReader
 from pathlib import Path
 
-import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 
 from mgrt._core.errors import ModelError
+from mgrt.onnx.protos import ModelProto, TensorProto
+from mgrt.onnx.wire import without_weights
 
-Source = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
 
 # What people mistake for a model, by how it starts.
 _IMPOSTORS = {
@@ -23,10 +26,11 @@ _IMPOSTORS = {
 }
 
 
-def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
+def read_model(source: Source) -> tuple[ModelProto, Path | None]:
     """The model, and its path if it came from a file."""
     path = None
-    if isinstance(source, onnx.ModelProto):
+    # By name, since protobuf may make the class anew when the onnx package is imported.
+    if isinstance(source, Message) and source.DESCRIPTOR.full_name == "onnx.ModelProto":
         label, model = "the model", source
     elif isinstance(source, bytes | bytearray | memoryview):
         label = "the model"
@@ -34,7 +38,7 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
         label = str(path)
-        model = _decode(path.read_bytes(), label)
+        model = _decode(_read_structure(path), label)
     else:
         raise TypeError(f"expected a path, bytes or a ModelProto, got {type(source).__name__}")
     if not model.HasField("graph"):
@@ -44,20 +48,30 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
     return model, path
 
 
-def _decode(data: bytes, label: str) -> onnx.ModelProto:
+def _read_structure(path: Path) -> bytes:
+    """The file's bytes, with large tensors left in it as if they were external data."""
+    with path.open("rb") as file:
+        try:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+                return without_weights(mapped, path.name)
+        except (OSError, ValueError, IndexError):
+            return file.read()  # a pipe, or no model: the decoder will say what is wrong
+
+
+def _decode(data: bytes, label: str) -> ModelProto:
     if not data:
         raise ModelError(f"{label} is empty")
     for start, kind in _IMPOSTORS.items():
         if data.startswith(start):
             raise ModelError(f"{label} is not an ONNX model but {kind}")
     try:
-        return onnx.ModelProto.FromString(data)
+        return ModelProto.FromString(data)
     except DecodeError:
         raise ModelError(f"{label} is truncated, corrupt or not an ONNX model") from None
 
 
-def read_external(tensor: onnx.TensorProto, nbytes: int, model_path: Path | None) -> bytes:
-    """The bytes of a tensor that is stored outside the model."""
+def open_external(tensor: TensorProto, nbytes: int, model_path: Path | None) -> BufferedReader:
+    """The file of a tensor that is stored outside the model, at the tensor's first byte."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     path = _locate(entries.get("location", ""), model_path)
     try:
@@ -68,9 +82,9 @@ def read_external(tensor: onnx.TensorProto, nbytes: int, model_path: Path | None
         raise ModelError(f"its shape needs {nbytes} bytes, but its external data has {length}")
     if not 0 <= offset <= path.stat().st_size - nbytes:
         raise ModelError(f"its data lies outside {path}, which may be truncated")
-    with path.open("rb") as file:
-        file.seek(offset)
-        return file.read(nbytes)
+    file = path.open("rb")
+    file.seek(offset)
+    return file
 
 
 def _locate(location: str, model_path: Path | None) -> Path:

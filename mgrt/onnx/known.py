@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,26 @@ from mgrt import ops
 from mgrt._core import var
 from mgrt._core.errors import ModelError
 from mgrt._core.graph import Constant
-from mgrt._core.guards import Size
+from mgrt._core.guards import Size, TraceError
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var
+from mgrt.kernel.scalar import is_float
+from mgrt.onnx.evaluation import evaluate
 from mgrt.ops.arguments import Length
+from mgrt.ops.primitives.control import dynamic_size
 
 # Enough for the pads of any tensor. Larger constants are the compiler's to fold.
 MAX_ELEMENTS = 64
 
+# Whole numbers up to here are exact in float32.
+_EXACT = 2**24
+
 
 class Known:
-    """A tensor of Python numbers and run-time Sizes, which NumPy only arranges."""
+    """A tensor of Python numbers and run-time Sizes, which NumPy only arranges.
+
+    Where a shape is joined from known sizes and from data, the latter are elements too: 0-d Vars.
+    """
 
     def __init__(self, elements: Any, dtype: np.typing.DTypeLike) -> None:
         self.elements = np.array(elements, dtype=object)
@@ -38,8 +48,20 @@ class Known:
 
     @property
     def is_constant(self) -> bool:
-        """Whether no element depends on a run-time size."""
-        return not any(isinstance(element, Size) for element in self.elements.flat)
+        """Whether no element depends on a run-time size, or on data."""
+        return not any(isinstance(element, Size | Var) for element in self.elements.flat)
+
+    @property
+    def has_data(self) -> bool:
+        return any(isinstance(element, Var) for element in self.elements.flat)
+
+    @classmethod
+    def split(cls, x: Var) -> Known:
+        """A small vector, element by element."""
+        known = cls([0] * x.shape[0], x.dtype)
+        for position, element in enumerate(ops.unstack(x)):
+            known.elements[position] = element
+        return known
 
     def reshape(self, shape: Sequence[Length]) -> Known:
         return Known(self.elements.reshape([int(size) for size in shape]), self.dtype)
@@ -54,6 +76,29 @@ class Known:
 Edge = Var | Known | Constant | Tensor
 
 
+@dataclass(frozen=True)
+class Series:
+    """What ONNX calls a sequence. Its length is known while tracing."""
+
+    items: tuple[Edge, ...]
+
+
+def dtype_of(edge: Edge) -> np.dtype:
+    return edge.array.dtype if isinstance(edge, Constant) else edge.dtype
+
+
+def shape_of(edge: Edge) -> tuple[Length, ...]:
+    return edge.array.shape if isinstance(edge, Constant) else edge.shape
+
+
+def surely(question: Callable[[], Any]) -> bool:
+    """The answer to a question about sizes, or False if only the data of a run could give it."""
+    try:
+        return bool(question())
+    except TraceError:
+        return False
+
+
 def is_small(shape: Sequence[Length]) -> bool:
     """Whether a tensor of this shape may be Known."""
     return all(isinstance(size, int) for size in shape) and math.prod(shape) <= MAX_ELEMENTS
@@ -65,6 +110,8 @@ def as_var(edge: Edge) -> Var:
     assert graph is not None
     if isinstance(edge, Constant):
         return graph.constant(edge)
+    if isinstance(edge, Series):
+        raise ModelError("expected a tensor, got a sequence")
     if not isinstance(edge, Known):
         return var.as_var(edge, graph)
     if edge.is_constant:
@@ -79,62 +126,112 @@ def as_operand(edge: Edge) -> Var | Known:
     return edge if isinstance(edge, Known) else as_var(edge)
 
 
+def as_known(edge: Edge) -> Var | Known:
+    """`as_operand`, after computing what is small and does not depend on data."""
+    operand = as_operand(edge)
+    if isinstance(operand, Var) and is_small(operand.shape):
+        array = evaluate(operand)
+        if array is not None:
+            return as_operand(Constant(array))
+    return operand
+
+
 def as_lengths(edge: Edge) -> list[Length]:
-    """The elements of a shape, or the like, which may depend on run-time sizes."""
-    return _elements(edge, "iu", "integers")
+    """The elements of a shape, or the like. One that comes from data cannot be negative."""
+    return [dynamic_size(n) if isinstance(n, Var) else n for n in _elements(edge, "iu", "integers")]
 
 
 def as_ints(edge: Edge) -> list[int]:
     """The elements of a list of axes, or the like. The variant is tied to any sizes among them."""
-    return [int(element) for element in as_lengths(edge)]
+    return [int(number) for number in _without_data(_elements(edge, "biu", "integers"))]
 
 
 def as_floats(edge: Edge) -> list[float]:
     """The elements of a list of scales."""
-    return _elements(edge, "f", "floats")
+    return [float(number) for number in _without_data(_elements(edge, "f", "floats"))]
 
 
 def _elements(edge: Edge, kinds: str, description: str) -> list[Any]:
-    if isinstance(edge, Constant):
-        elements, dtype = edge.array, edge.array.dtype
-    elif isinstance(edge, Known):
-        elements, dtype = edge.elements, edge.dtype
-    else:
-        raise ModelError(
-            "it decides the shape of a result, so it must come from constants and integer "
-            "arithmetic on shapes, not from data"
-        )
-    if dtype.kind not in kinds:
+    dtype = dtype_of(edge)
+    if ("f" if is_float(dtype) else dtype.kind) not in kinds:
         raise ModelError(f"expected {description}, got {dtype}")
-    return list(elements.ravel().tolist())
+    if isinstance(edge, Constant):
+        return list(edge.array.ravel().tolist())
+    operand = as_known(edge)
+    if isinstance(operand, Var):
+        if not is_small(operand.shape):
+            raise ModelError(f"expected a few {description}, got the shape {operand.shape}")
+        return list(ops.unstack(operand.reshape(-1)))
+    return [_computed(element) for element in operand.elements.flat]
 
 
-def fold(rule: Callable[..., Any], edges: Sequence[Edge], dtype: np.dtype | None) -> Known | None:
-    """`rule` of each element, if all are known integers. The dtype defaults to the last edge's."""
-    if not all(map(_is_known_integer, edges)):
+def _computed(element: Any) -> Any:
+    array = evaluate(element) if isinstance(element, Var) else None
+    return element if array is None else array.item()
+
+
+def _without_data(elements: list[Any]) -> list[Any]:
+    if any(isinstance(element, Var) for element in elements):
+        raise ModelError(
+            "it decides what is compiled, so it must come from constants, shapes or the model's "
+            "own small inputs, not from data that is computed or traced"
+        )
+    return elements
+
+
+def fold(
+    rule: Callable[..., Any], edges: Sequence[Edge], dtype: np.dtype | None, floats: bool = False
+) -> Known | None:
+    """`rule` of each element, if all are known integers. The dtype defaults to the last edge's.
+
+    With `floats`, sizes that were cast to floats count as integers, as do whole floats beside them.
+    """
+    if not all(isinstance(edge, Known | Constant) and is_small(shape_of(edge)) for edge in edges):
         return None
-    operands = [edge for edge in map(as_operand, edges) if isinstance(edge, Known)]
-    grid = np.broadcast(*(operand.elements for operand in operands))
+    operands = [as_integers(edge, floats) for edge in edges]
+    if any(operand is None for operand in operands):
+        return None
+    grid = np.broadcast(*operands)
     if not is_small(grid.shape):
         return None
-    dtype = operands[-1].dtype if dtype is None else dtype
-    results = [rule(*elements) for elements in grid]
-    # Sizes are taken to fit in int32, as every exporter that casts them assumes.
-    if dtype not in (np.bool_, np.int32, np.int64) and any(isinstance(r, Size) for r in results):
+    dtype = dtype_of(edges[-1]) if dtype is None else dtype
+    try:
+        results = [rule(*elements) for elements in grid]
+    except TraceError:
+        return None  # it compares a size that only a run can know
+    sized = any(isinstance(result, Size) for result in results)
+    if is_float(dtype):
+        # Sizes are taken to be exact in float32 and to fit in int32, as exporters assume.
+        if not sized or dtype.itemsize < 4:
+            return None
+    elif sized and dtype not in (np.bool_, np.int32, np.int64):
         return None
     return Known([_wrap(result, dtype) for result in results], dtype).reshape(grid.shape)
 
 
-def _is_known_integer(edge: Edge) -> bool:
-    if isinstance(edge, Constant):
-        return is_small(edge.array.shape) and edge.array.dtype.kind in "biu"
-    return isinstance(edge, Known) and edge.dtype.kind in "biu"
+def as_integers(edge: Edge, floats: bool) -> np.ndarray | None:
+    """The elements as ints and Sizes, if they are known to be that."""
+    known = as_operand(edge)
+    if not isinstance(known, Known) or known.has_data:
+        return None
+    if not is_float(known.dtype):
+        return known.elements
+    numbers = list(known.elements.flat)
+    if not floats or not all(
+        isinstance(n, Size) or (abs(n) <= _EXACT and n % 1 == 0) for n in numbers
+    ):
+        return None
+    return Known(
+        [n if isinstance(n, Size) else int(n) for n in numbers], np.int64
+    ).elements.reshape(known.shape)
 
 
-def _wrap(number: Length, dtype: np.dtype) -> Length:
+def _wrap(number: Length, dtype: np.dtype) -> Length | float:
     if dtype == np.bool_:
         return bool(number)
     if isinstance(number, Size):
         return number
+    if is_float(dtype):
+        return float(number)
     limits = np.iinfo(dtype)
     return (number - limits.min) % (limits.max - limits.min + 1) + limits.min

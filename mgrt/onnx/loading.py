@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from mgrt._core.errors import GraphError
@@ -17,9 +17,13 @@ from mgrt.kernel.scalar import is_float
 from mgrt.onnx.files import Source, read_model
 from mgrt.onnx.model import Subgraph
 from mgrt.onnx.parsing import parse_model
+from mgrt.onnx.protos import ModelProto
+from mgrt.onnx.settings import Specializing, find_settings
 from mgrt.onnx.tensors import read_port
+from mgrt.transforms.differentiation import declare_weights
 from mgrt.transforms.explicit import Graph
 from mgrt.transforms.options import GraphOptions
+from mgrt.transforms.ports import pinned
 
 
 def load(
@@ -35,40 +39,33 @@ def load(
     `shapes` pins the shapes of inputs, by name. `trainable` makes the weights live state.
     Whatever the model uses that is not supported is reported in one `ModelError`.
     """
+    return load_proto(*read_model(source), device, shapes, trainable, graph_options)
+
+
+def load_proto(
+    proto: ModelProto,
+    path: Path | None,
+    device: CompNode | str,
+    shapes: Mapping[str, Sequence[int]] | None,
+    trainable: bool,
+    graph_options: Mapping[str, Any],
+) -> Executable:
+    """`load`, for what `read_model` gave."""
     node = CompNode(device) if isinstance(device, str) else device
     options = GraphOptions(**graph_options)
-    proto, path = read_model(source)
-    model = parse_model(proto, path)
+    model = parse_model(proto, path, node)
     declared = [read_port(info) for info in proto.graph.input if info.name in model.inputs]
-    inputs = _pinned(declared, shapes or {})
+    inputs = pinned(declared, shapes or {})
     if trainable:
         _make_weights_live(model, node)
-    return Executable(
+    settings = find_settings(model, inputs)
+    return (partial(Specializing, settings) if settings else Executable)(
         model,
         node=node,
         inputs=inputs,
         outputs=tuple(map(read_port, proto.graph.output)),
         options=options,
         graph=partial(_as_graph, model, inputs, graph_options),
-    )
-
-
-def _pinned(declared: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> tuple[Port, ...]:
-    ports = {port.name: port for port in declared}
-    for name, sizes in shapes.items():
-        if name not in ports:
-            raise GraphError(f"`shapes` names {name!r}, but the inputs are {list(ports)}")
-        shape, allowed = tuple(map(operator.index, sizes)), ports[name].shape
-        if min(shape, default=0) < 0 or not _admits(allowed, shape):
-            raise GraphError(f"input {name!r} is declared as {allowed}, so it cannot be {shape}")
-        ports[name] = Port(name, ports[name].dtype, shape)
-    return tuple(ports.values())
-
-
-def _admits(declared: Sequence[int | str | None] | None, shape: Sequence[int]) -> bool:
-    return declared is None or (
-        len(declared) == len(shape)
-        and all(a == b for a, b in zip(declared, shape, strict=True) if isinstance(a, int))
     )
 
 
@@ -79,7 +76,7 @@ def _make_weights_live(model: Subgraph, node: CompNode) -> None:
         for graph in model.nested()
         for reader in graph.nodes
         for position, name in enumerate(reader.inputs)
-        if reader.converter.reads_floats(position)
+        if reader.builder.reads_floats(position)
     }
     for graph in model.nested():
         for name, weight in graph.weights.items():
@@ -87,6 +84,7 @@ def _make_weights_live(model: Subgraph, node: CompNode) -> None:
                 array = weight.array
                 if is_float(array.dtype) and array.ndim and array.size:
                     graph.weights[name] = from_numpy(array, node, True)
+    declare_weights(model.named_state.values())
 
 
 def _as_graph(model: Subgraph, inputs: Sequence[Port], options: Mapping[str, Any]) -> Graph:

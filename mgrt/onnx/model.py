@@ -5,60 +5,68 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from mgrt._core.errors import GraphError, ModelError
-from mgrt._core.graph import Constant
 from mgrt._core.tensor import Tensor
-from mgrt._core.var import Var
+from mgrt._core.var import Var, current_graph
 from mgrt.onnx.known import Edge, as_var
-from mgrt.onnx.registry import Converter
+
+
+class Builder(Protocol):
+    """What builds a node: a `registry.Converter`, or the body of a function."""
+
+    def __call__(
+        self, inputs: Sequence[Edge | None], attributes: Mapping[str, Any]
+    ) -> list[Edge]: ...
+
+    def decides(self, position: int) -> bool:
+        """Whether the elements of an input decide a shape, or what is compiled."""
+
+    def reads_floats(self, position: int) -> bool:
+        """Whether an input is floating-point, yet has to be known while tracing."""
 
 
 @dataclass(frozen=True)
 class Node:
     """One operator. An omitted input or output has the empty name."""
 
+    operator: str
     label: str
-    converter: Converter
+    builder: Builder
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
-    type_variables: tuple[str | None, ...]  # inputs with the same one must have the same dtype
+
+    @property
+    def bodies(self) -> list[Subgraph]:
+        return [value for value in self.attributes.values() if isinstance(value, Subgraph)]
 
     def build(self, scope: ChainMap[str, Edge]) -> None:
         """Adds the node's results to the scope."""
         inputs = [scope[name] if name else None for name in self.inputs]
         attributes = {
-            name: partial(value.build, scope) if isinstance(value, Subgraph) else value
+            name: Body(value, scope) if isinstance(value, Subgraph) else value
             for name, value in self.attributes.items()
         }
-        try:
-            self._check_dtypes(inputs)
-            results = self.converter(inputs, attributes)
+        graph = current_graph()
+        assert graph is not None
+        # The tracker puts the label into every error, in this trace and in later runs.
+        with graph.tracker(self.label):
+            try:
+                results = self.builder(inputs, attributes)
+            except (GraphError, ModelError):
+                raise  # A GraphError may only concern a branch that never runs.
+            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+                raise ModelError(str(error)) from error
             if len(results) < len(self.outputs):
                 raise ModelError(f"it has {len(self.outputs)} outputs, but makes {len(results)}")
-        except GraphError as error:
-            # The type is kept, since these shapes may only be wrong for a branch that never runs.
-            raise type(error)(f"{self.label}: {error}") from error
-        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-            raise ModelError(f"{self.label}: {error}") from error
         scope.update(zip(self.outputs, results, strict=False))
-
-    def _check_dtypes(self, inputs: Sequence[Edge | None]) -> None:
-        """ONNX never promotes, whereas the functions that converters call would."""
-        seen: dict[str, Any] = {}
-        for variable, edge in zip(self.type_variables, inputs, strict=True):
-            if variable is not None and edge is not None:
-                dtype = edge.array.dtype if isinstance(edge, Constant) else edge.dtype
-                if seen.setdefault(variable, dtype) != dtype:
-                    raise ModelError(f"expected inputs of one dtype, got {seen[variable]}, {dtype}")
 
 
 @dataclass(frozen=True)
 class Subgraph:
-    """The main graph of a model, or the body of a control-flow node."""
+    """The main graph of a model, or the body of a function or a control-flow node."""
 
     inputs: tuple[str, ...]
     weights: dict[str, Edge]
@@ -67,6 +75,8 @@ class Subgraph:
 
     def build(self, outer: ChainMap[str, Edge], *arguments: Edge) -> list[Edge]:
         """Builds every node, in sight of the enclosing graphs' values."""
+        if len(arguments) != len(self.inputs):
+            raise ModelError(f"its body takes {len(self.inputs)} inputs, not {len(arguments)}")
         scope = outer.new_child(self.weights | dict(zip(self.inputs, arguments, strict=True)))
         for node in self.nodes:
             node.build(scope)
@@ -76,9 +86,8 @@ class Subgraph:
         """This graph and all those within it."""
         yield self
         for node in self.nodes:
-            for attribute in node.attributes.values():
-                if isinstance(attribute, Subgraph):
-                    yield from attribute.nested()
+            for body in node.bodies:
+                yield from body.nested()
 
     @property
     def named_state(self) -> dict[str, Tensor]:
@@ -91,4 +100,16 @@ class Subgraph:
         return state
 
     def __call__(self, *arguments: Var) -> list[Var]:
-        return [as_var(edge) for edge in self.build(ChainMap(), *arguments)]
+        edges = [each if each.constant is None else each.constant for each in arguments]
+        return [as_var(edge) for edge in self.build(ChainMap(), *edges)]
+
+
+@dataclass(frozen=True)
+class Body:
+    """A subgraph as a converter gets it: in sight of the values around its node."""
+
+    graph: Subgraph
+    outer: ChainMap[str, Edge]
+
+    def __call__(self, *arguments: Edge) -> list[Edge]:
+        return self.graph.build(self.outer, *arguments)

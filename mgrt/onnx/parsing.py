@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import AttributeProto
-from onnx.defs import OpSchema
 
-import mgrt.onnx.converters  # noqa: F401 (fills the registry)
 from mgrt._core.errors import ModelError
 from mgrt._core.graph import Constant
+from mgrt._core.node import CompNode
+from mgrt._core.var import untraced
+from mgrt.onnx import functions
 from mgrt.onnx.known import Edge
-from mgrt.onnx.model import Node, Subgraph
-from mgrt.onnx.registry import find_converter
+from mgrt.onnx.model import Builder, Node, Subgraph
+from mgrt.onnx.patterns import stabilized
+from mgrt.onnx.protos import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
+from mgrt.onnx.registry import converters_of
 from mgrt.onnx.tensors import read_dtype, read_tensor
 
+Opsets = Mapping[str, int]
+
 _NAMES_SHOWN = 3
+
+# Attributes that hold an element type. Where one is optional, 0 means that it is not given.
+_DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision")
 
 # The forms that a Constant node's attribute can take, with the dtype of those that have none.
 _CONSTANT_DTYPES = {
@@ -32,17 +39,29 @@ _CONSTANT_DTYPES = {
 }
 
 
-def parse_model(model: onnx.ModelProto, path: Path | None) -> Subgraph:
+def parse_model(model: ModelProto, path: Path | None, node: CompNode) -> Subgraph:
     """The model's graph, which keeps nothing of the proto alive."""
-    parser = _Parser(model, path)
-    graph = parser.parse_graph(model.graph, ChainMap())
-    if parser.refusals:
-        lines = [
-            f"  {operator}: {reason}; at {_some(names)}"
-            for (operator, reason), names in parser.refusals.items()
-        ]
-        raise ModelError("\n".join([f"cannot import {path or 'the model'}:", *lines]))
-    return graph
+    parser = _Parser(path, node, model.functions)
+    return parser.parse_whole(model.graph, _opsets(model), str(path or "the model"))
+
+
+def _opsets(proto: ModelProto | FunctionProto) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in proto.opset_import}
+
+
+def _parse_expansion(
+    node: CompNode, opsets: Opsets, graph: GraphProto, function: FunctionProto
+) -> Subgraph:
+    return _Parser(None, node, ()).parse_whole(graph, {**opsets, **_opsets(function)}, "its body")
+
+
+def _make_generator(seed: float | None, node: CompNode) -> Any:
+    from mgrt.random import default_rng
+
+    with untraced():
+        return default_rng(
+            None if seed is None else int(np.float64(seed).view(np.uint64)), device=node
+        )
 
 
 def _some(names: list[str]) -> str:
@@ -62,19 +81,33 @@ def _without_trailing_gaps(names: Iterable[str]) -> tuple[str, ...]:
 
 
 class _Parser:
-    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
-        self.path = path
-        self.opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
+    def __init__(self, path: Path | None, node: CompNode, local: Iterable[FunctionProto]) -> None:
+        self.path, self.node = path, node
+        self.functions = {(_domain(f.domain), f.name, f.overload): f for f in local}
+        # The bodies of local functions, by how they are called. None while one is being parsed.
+        self.instances: dict[tuple[Any, ...], Subgraph | None] = {}
         # The names of what was refused, by operator and reason.
         self.refusals: dict[tuple[str, str], list[str]] = defaultdict(list)
 
-    def parse_graph(self, graph: onnx.GraphProto, outer: ChainMap[str, None]) -> Subgraph:
+    def parse_whole(self, graph: GraphProto, opsets: Opsets, label: str) -> Subgraph:
+        parsed = self._parse_graph(graph, opsets, ChainMap())
+        if self.refusals:
+            lines = [
+                f"  {operator}: {reason}; at {_some(names)}"
+                for (operator, reason), names in self.refusals.items()
+            ]
+            raise ModelError("\n".join([f"cannot import {label}:", *lines]))
+        return parsed
+
+    def _parse_graph(
+        self, graph: GraphProto, opsets: Opsets, outer: ChainMap[str, None]
+    ) -> Subgraph:
         if graph.sparse_initializer:
             raise ModelError("sparse initializers are not supported")
         weights: dict[str, Edge] = {}
         for tensor in graph.initializer:
             try:
-                weights[tensor.name] = Constant(read_tensor(tensor, self.path))
+                weights[tensor.name] = read_tensor(tensor, self.path)
             except ModelError as error:
                 self.refusals["initializers", str(error)].append(repr(tensor.name))
         defined = outer.new_child(dict.fromkeys(tensor.name for tensor in graph.initializer))
@@ -86,9 +119,9 @@ class _Parser:
         nodes = []
         for position, proto in enumerate(graph.node):
             name = f"node {proto.name!r}" if proto.name else f"node #{position}"
-            operator = self._describe(proto)
+            operator = _describe(proto, opsets)
             bodies = {
-                attribute.name: self.parse_graph(attribute.g, defined)
+                attribute.name: self._parse_graph(attribute.g, opsets, defined)
                 for attribute in proto.attribute
                 if attribute.type == AttributeProto.GRAPH
             }
@@ -97,7 +130,7 @@ class _Parser:
                 if proto.op_type == "Constant" and not _domain(proto.domain):
                     weights.update(dict.fromkeys(proto.output, self._parse_constant(proto)))
                 else:
-                    nodes.append(self._parse_node(proto, f"{name}, {operator}", bodies))
+                    nodes.append(self._parse_node(proto, opsets, f"{name}, {operator}", bodies))
             except ModelError as error:
                 self.refusals[operator, str(error)].append(name)
             for output in filter(None, proto.output):
@@ -106,68 +139,109 @@ class _Parser:
                 defined[output] = None
         outputs = tuple(info.name for info in graph.output)
         _check_defined(outputs, defined, "the list of outputs")
-        return Subgraph(inputs, weights, tuple(nodes), outputs)
+        return Subgraph(inputs, weights, stabilized(nodes), outputs)
 
-    def _describe(self, proto: onnx.NodeProto) -> str:
-        domain = _domain(proto.domain)
-        prefix = f"{domain}." if domain else ""
-        return f"{prefix}{proto.op_type} (opset {self.opsets.get(domain, 'not named')})"
-
-    def _parse_constant(self, proto: onnx.NodeProto) -> Constant:
-        attributes = self._parse_attributes(proto, self._schema(proto), {})
+    def _parse_constant(self, proto: NodeProto) -> Constant:
+        attributes = self._parse_attributes(proto, {})
         if len(attributes) != 1 or not attributes.keys() <= _CONSTANT_DTYPES.keys():
             raise ModelError(f"the attributes {list(attributes)} are not supported")
         ((form, value),) = attributes.items()
+        if form == "value" and isinstance(value, Constant):
+            return value
+        if np.asarray(value).dtype.kind not in "if":
+            raise ModelError(f"its attribute {form!r} must hold numbers")
         return Constant(np.asarray(value, _CONSTANT_DTYPES[form]))
 
-    def _parse_node(self, proto: onnx.NodeProto, label: str, bodies: dict[str, Subgraph]) -> Node:
-        if _domain(proto.domain):
-            raise ModelError("the operator is not supported")
-        converter = find_converter(proto.op_type, self.opsets.get("", 0))
-        schema = self._schema(proto)
+    def _parse_node(
+        self, proto: NodeProto, opsets: Opsets, label: str, bodies: dict[str, Subgraph]
+    ) -> Node:
+        domain = _domain(proto.domain)
+        local = self.functions.get((domain, proto.op_type, proto.overload))
+        if local is not None:
+            body = self._instantiate(local, proto, opsets)
+            return _call(proto, label, functions.Inlined(), {"body": body})
+        opset, options = opsets.get(domain, 0), [] if domain else converters_of(proto.op_type)
+        if not options:
+            schema = functions.find_schema(proto, domain, opset)
+            parse = partial(_parse_expansion, self.node, opsets)
+            return _call(proto, label, functions.Expansion(schema, proto, opset, parse), {})
+        converter = next((each for each in options if opset in each.opsets), None)
+        if converter is None:
+            first = min(option.opsets[0] for option in options)
+            last = max(option.opsets[-1] for option in options)
+            raise ModelError(f"the operator is supported in opsets {first} to {last} only")
         inputs, outputs = map(_without_trailing_gaps, (proto.input, proto.output))
-        if not schema.min_input <= len(inputs) <= schema.max_input:
-            raise ModelError(f"it cannot have {len(inputs)} inputs")
         if converter.outputs is not None and len(outputs) > converter.outputs:
             raise ModelError(f"only {converter.outputs} of its {len(outputs)} outputs is supported")
-        attributes = self._parse_attributes(proto, schema, bodies)
-        if converter.counts_outputs:
+        attributes = self._parse_attributes(proto, bodies)
+        if converter.takes("output_count"):
             attributes["output_count"] = len(proto.output)
+        if converter.takes("generator"):
+            seed = attributes.pop("seed", None)
+            attributes["generator"] = cache(partial(_make_generator, seed, self.node))
         converter.check(inputs, attributes)
-        formal = [schema.inputs[min(i, len(schema.inputs) - 1)] for i in range(len(inputs))]
-        variables = tuple(each.type_str if each.is_homogeneous else None for each in formal)
-        return Node(label, converter, inputs, outputs, attributes, variables)
+        return Node(proto.op_type, label, converter, inputs, outputs, attributes)
 
-    def _schema(self, proto: onnx.NodeProto) -> OpSchema:
-        try:
-            return onnx.defs.get_schema(proto.op_type, min(self.opsets.get("", 0), 2**31 - 1))
-        except onnx.defs.SchemaError:
-            raise ModelError(f"onnx {onnx.__version__} has no such operator") from None
+    def _instantiate(self, function: FunctionProto, call: NodeProto, opsets: Opsets) -> Subgraph:
+        key = (
+            (function.domain, function.name, function.overload),
+            tuple(attribute.SerializeToString() for attribute in call.attribute),
+            *(tuple(map(bool, names)) for names in (call.input, call.output)),
+        )
+        if key not in self.instances:
+            if any(body is None and other[0] == key[0] for other, body in self.instances.items()):
+                raise ModelError("the function calls itself")
+            self.instances[key] = None
+            try:
+                graph = functions.instantiate(function, call, function.attribute_proto)
+                body = self._parse_graph(graph, {**opsets, **_opsets(function)}, ChainMap())
+            finally:
+                del self.instances[key]
+            self.instances[key] = body
+        found = self.instances[key]
+        if found is None:
+            raise ModelError("the function calls itself")
+        return found
 
-    def _parse_attributes(
-        self, proto: onnx.NodeProto, schema: OpSchema, bodies: dict[str, Subgraph]
-    ) -> dict[str, Any]:
+    def _parse_attributes(self, proto: NodeProto, bodies: dict[str, Subgraph]) -> dict[str, Any]:
         readers: dict[int, Callable[[AttributeProto], Any]] = {
             AttributeProto.INT: lambda attribute: attribute.i,
             AttributeProto.INTS: lambda attribute: list(attribute.ints),
             AttributeProto.FLOAT: lambda attribute: attribute.f,
             AttributeProto.FLOATS: lambda attribute: list(attribute.floats),
             AttributeProto.STRING: lambda attribute: attribute.s.decode(errors="replace"),
+            AttributeProto.STRINGS: lambda attribute: [
+                text.decode(errors="replace") for text in attribute.strings
+            ],
             AttributeProto.TENSOR: lambda attribute: read_tensor(attribute.t, self.path),
             AttributeProto.GRAPH: lambda attribute: bodies[attribute.name],
         }
-        formal: dict[str, Any] = schema.attributes
         attributes = {}
         for attribute in proto.attribute:
             name = attribute.name
-            if name not in formal or formal[name].type.value != attribute.type:
-                raise ModelError(f"the opset has no attribute {name!r} of this type")
-            if attribute.type not in readers:
+            if attribute.type not in readers or (
+                name in _DTYPE_ATTRIBUTES and attribute.type != AttributeProto.INT
+            ):
                 raise ModelError(f"the attribute {name!r} is not supported")
             attributes[name] = readers[attribute.type](attribute)
-        if "to" in attributes:
-            attributes["to"] = read_dtype(attributes["to"])
+        for name in _DTYPE_ATTRIBUTES:
+            code = attributes.pop(name, 0)
+            if code:
+                attributes[name] = read_dtype(code)
         return attributes
+
+
+def _call(proto: NodeProto, label: str, builder: Builder, attributes: dict[str, Any]) -> Node:
+    """A node for a function, whose body has only the inputs and outputs that are not omitted."""
+    inputs, outputs = (tuple(filter(None, names)) for names in (proto.input, proto.output))
+    operator = f"{proto.domain}.{proto.op_type}"  # never that of a converter
+    return Node(operator, label, builder, inputs, outputs, attributes)
+
+
+def _describe(proto: NodeProto, opsets: Opsets) -> str:
+    domain = _domain(proto.domain)
+    prefix = f"{domain}." if domain else ""
+    return f"{prefix}{proto.op_type} (opset {opsets.get(domain, 'not named')})"
 
 
 def _check_defined(names: Iterable[str], defined: ChainMap[str, None], reader: str) -> None:

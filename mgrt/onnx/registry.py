@@ -3,11 +3,14 @@
 A converter is a plain function, and its signature is all that the importer knows about it. The
 node's inputs are passed by position and its attributes by name, so one parameter can serve for what
 an early opset made an attribute and a later one an input. An input arrives as a Var unless its
-annotation is one of those below. A `Literal` lists the supported values of an attribute.
+annotation is one of those below. A `Literal` lists the supported values of an attribute. A keyword
+named `output_count` is given the node's number of outputs, and one named `generator` a function
+that gives its random generator.
 """
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import typing
 from collections import defaultdict
@@ -20,16 +23,21 @@ import numpy as np
 
 from mgrt._core.errors import ModelError
 from mgrt.onnx import known
+from mgrt.onnx.converters import FAMILIES
 from mgrt.onnx.known import Edge, Known
 from mgrt.ops.arguments import Array, Length
 
 NEWEST_OPSET = 29
+ALL = slice(None)
 
 Unread = Annotated[Edge, lambda edge: edge]
 Operand = Annotated[Array | Known, known.as_operand]
+Decisive = Annotated[Array | Known, known.as_known]
 Lengths = Annotated[Sequence[Length], known.as_lengths]
 Ints = Annotated[Sequence[int], known.as_ints]
 Floats = Annotated[Sequence[float], known.as_floats]
+
+_DECIDING = (known.as_known, known.as_lengths, known.as_ints, known.as_floats)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -41,13 +49,17 @@ class Converter:
     function: Callable[..., Any]
     opsets: range
     outputs: int | None  # the most that it makes; None for any number
-    counts_outputs: bool  # whether it takes the node's number of outputs as `output_count`
+    alike: slice | None  # the inputs that must have one dtype, where functions would promote
     fold: Callable[..., Any] | None  # the same on one known integer from each input
     fold_dtype: np.dtype | None
+    folds_floats: bool  # whether `fold` holds for whole floats too
 
     @cached_property
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self.function, eval_str=True)
+
+    def takes(self, keyword: str) -> bool:
+        return keyword in self._signature.parameters
 
     def check(self, inputs: Sequence[str], attributes: Mapping[str, Any]) -> None:
         """Refuses a node that this converter would not understand in full."""
@@ -60,6 +72,8 @@ class Converter:
             if not name and parameter.default is not None:
                 raise ModelError(f"its input {parameter.name!r} is missing")
         for name in attributes:
+            if name not in arguments:
+                continue  # it is passed on, in a catch-all
             annotation = self._signature.parameters[name].annotation
             choices = typing.get_args(annotation)
             if typing.get_origin(annotation) is Literal and arguments[name] not in choices:
@@ -69,26 +83,39 @@ class Converter:
         """Whether an input is floating-point, yet has to be known while tracing."""
         return self._reader(position) is known.as_floats
 
+    def decides(self, position: int) -> bool:
+        """Whether the elements of an input decide a shape, or what is compiled."""
+        return self._reader(position) in _DECIDING
+
     def __call__(self, inputs: Sequence[Edge | None], attributes: Mapping[str, Any]) -> list[Edge]:
+        if self.alike is not None:
+            given = [edge for edge in inputs[self.alike] if isinstance(edge, Edge)]
+            dtypes = [dtype.name for dtype in dict.fromkeys(map(known.dtype_of, given))]
+            if len(dtypes) > 1:
+                raise ModelError(f"expected inputs of one dtype, got {', '.join(dtypes)}")
         if self.fold is not None:
-            folded = known.fold(self.fold, typing.cast(Sequence[Edge], inputs), self.fold_dtype)
+            edges = typing.cast(Sequence[Edge], inputs)
+            folded = known.fold(self.fold, edges, self.fold_dtype, self.folds_floats)
             if folded is not None:
                 return [folded]
         arguments = [self._read(position, edge) for position, edge in enumerate(inputs)]
         results = self.function(*arguments, **attributes)
         return list(results) if isinstance(results, tuple | list) else [results]
 
-    def _parameter(self, position: int) -> inspect.Parameter:
+    @cached_property
+    def _positional(self) -> list[inspect.Parameter]:
         parameters = self._signature.parameters.values()
-        positional = [each for each in parameters if each.kind is not each.KEYWORD_ONLY]
-        return positional[min(position, len(positional) - 1)]
+        return [each for each in parameters if each.kind < each.KEYWORD_ONLY]
+
+    @cached_property
+    def _readers(self) -> list[Callable[[Edge], Any]]:
+        return [_reader_for(parameter.annotation) for parameter in self._positional]
+
+    def _parameter(self, position: int) -> inspect.Parameter:
+        return self._positional[min(position, len(self._positional) - 1)]
 
     def _reader(self, position: int) -> Callable[[Edge], Any]:
-        annotation = self._parameter(position).annotation
-        for option in (annotation, *typing.get_args(annotation)):
-            if typing.get_origin(option) is Annotated:
-                return typing.cast(Callable[[Edge], Any], option.__metadata__[0])
-        return known.as_var
+        return self._readers[min(position, len(self._readers) - 1)]
 
     def _read(self, position: int, edge: Edge | None) -> Any:
         try:
@@ -97,7 +124,14 @@ class Converter:
             raise ModelError(f"input {self._parameter(position).name!r}: {error}") from None
 
 
-CONVERTERS: dict[str, list[Converter]] = defaultdict(list)
+def _reader_for(annotation: Any) -> Callable[[Edge], Any]:
+    for option in (annotation, *typing.get_args(annotation)):
+        if typing.get_origin(option) is Annotated:
+            return typing.cast(Callable[[Edge], Any], option.__metadata__[0])
+    return known.as_var
+
+
+_CONVERTERS: dict[str, list[Converter]] = defaultdict(list)
 
 
 def converter(
@@ -106,31 +140,28 @@ def converter(
     since: int,
     until: int = NEWEST_OPSET,
     outputs: int | None = 1,
-    counts_outputs: bool = False,
+    alike: slice | None = None,
     fold: Callable[..., Any] | None = None,
     fold_dtype: type | None = None,
+    folds_floats: bool = False,
 ) -> Callable[[Function], Function]:
     """Registers a function for an operator, from one opset to another inclusive."""
 
     def register(function: Function) -> Function:
         dtype = None if fold_dtype is None else np.dtype(fold_dtype)
         opsets = range(since, until + 1)
-        CONVERTERS[operator].append(
-            Converter(function, opsets, outputs, counts_outputs, fold, dtype)
+        _CONVERTERS[operator].append(
+            Converter(function, opsets, outputs, alike, fold, dtype, folds_floats)
         )
         return function
 
     return register
 
 
-def find_converter(operator: str, opset: int) -> Converter:
-    """The converter for an operator of the default domain."""
-    options = CONVERTERS.get(operator)
-    if not options:
-        raise ModelError("the operator is not supported")
-    for option in options:
-        if opset in option.opsets:
-            return option
-    first = min(option.opsets[0] for option in options)
-    last = max(option.opsets[-1] for option in options)
-    raise ModelError(f"the operator is supported in opsets {first} to {last} only")
+def converters_of(operator: str) -> list[Converter]:
+    """The converters for an operator of the default domain. Families load until one has it."""
+    for family in FAMILIES:
+        importlib.import_module(f"mgrt.onnx.converters.{family}")
+        if operator in _CONVERTERS:
+            return _CONVERTERS[operator]
+    return []

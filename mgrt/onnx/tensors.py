@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
-import onnx
-from onnx import TensorProto
 
+from mgrt._core.dtypes import bfloat16, is_bfloat16
 from mgrt._core.errors import ModelError
 from mgrt._core.executable import Port
-from mgrt.onnx.files import read_external
+from mgrt._core.graph import Constant
+from mgrt._core.node import CompNode
+from mgrt._core.tensor import empty
+from mgrt.onnx.files import open_external
+from mgrt.onnx.protos import TensorProto, TensorShapeProto, ValueInfoProto
 
 _DTYPES: dict[int, type] = {
     TensorProto.BOOL: np.bool_,
@@ -25,14 +27,24 @@ _DTYPES: dict[int, type] = {
     TensorProto.UINT32: np.uint32,
     TensorProto.UINT64: np.uint64,
     TensorProto.FLOAT16: np.float16,
-    TensorProto.BFLOAT16: ml_dtypes.bfloat16,
     TensorProto.FLOAT: np.float32,
     TensorProto.DOUBLE: np.float64,
 }
 
 
+_FIELDS = {
+    "float32": "float_data",
+    "float64": "double_data",
+    "int64": "int64_data",
+    "uint32": "uint64_data",
+    "uint64": "uint64_data",
+}
+
+
 def read_dtype(code: int) -> np.dtype:
     """The dtype for one of `TensorProto`'s element types."""
+    if code == TensorProto.BFLOAT16:
+        return bfloat16()
     if code not in _DTYPES:
         named = code in TensorProto.DataType.values()
         raise ModelError(
@@ -42,21 +54,42 @@ def read_dtype(code: int) -> np.dtype:
     return np.dtype(_DTYPES[code])
 
 
-def read_tensor(tensor: TensorProto, model_path: Path | None) -> np.ndarray:
+def element_type(dtype: np.dtype) -> int:
+    """The inverse of `read_dtype`."""
+    if is_bfloat16(dtype):
+        return TensorProto.BFLOAT16
+    return next(code for code, known in _DTYPES.items() if dtype == known)
+
+
+def read_tensor(tensor: TensorProto, model_path: Path | None) -> Constant:
     """A tensor's elements, from the proto or from a file beside the model."""
     dtype, shape = read_dtype(tensor.data_type), tuple(tensor.dims)
     if min(shape, default=0) < 0:
         raise ModelError(f"the shape {shape} has a negative size")
     try:
         if tensor.data_location != TensorProto.EXTERNAL:
-            return onnx.numpy_helper.to_array(tensor)
-        data = read_external(tensor, math.prod(shape) * dtype.itemsize, model_path)
-        return np.frombuffer(data, dtype).reshape(shape)
-    except (ValueError, OSError) as error:
+            return Constant(_inline_elements(tensor, dtype).reshape(shape))
+        with open_external(tensor, math.prod(shape) * dtype.itemsize, model_path) as file:
+            # Straight into the one copy that is kept.
+            storage = empty(shape, dtype, CompNode("cpu"))
+            place = np.asarray(storage).reshape(-1).view(np.uint8)
+            if file.readinto(place.data) != place.size:
+                raise ModelError("its file was cut short while it was being read")
+        return Constant.sharing(storage)
+    except (ValueError, OverflowError, OSError) as error:
         raise ModelError(f"cannot read the tensor: {error}") from None
 
 
-def read_port(info: onnx.ValueInfoProto) -> Port:
+def _inline_elements(tensor: TensorProto, dtype: np.dtype) -> np.ndarray:
+    if tensor.HasField("raw_data"):
+        return np.frombuffer(tensor.raw_data, dtype)
+    if dtype.name in _FIELDS:
+        return np.array(getattr(tensor, _FIELDS[dtype.name]), dtype)
+    # The narrow types are kept in int32s, and half floats as their bits.
+    return np.array(tensor.int32_data, np.int32).astype(f"u{dtype.itemsize}").view(dtype)
+
+
+def read_port(info: ValueInfoProto) -> Port:
     """A declared input or output. A size that is absent, negative or "?" is any size."""
     kind = info.type.WhichOneof("value")
     if kind != "tensor_type":
@@ -70,7 +103,7 @@ def read_port(info: onnx.ValueInfoProto) -> Port:
     return Port(info.name, dtype, shape)
 
 
-def _read_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+def _read_size(dim: TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
     return dim.dim_param if dim.dim_param not in ("", "?") else None

@@ -1,23 +1,21 @@
-"""Converters, by family. Importing a family registers it."""
+"""Converters, by family. Importing a family registers it, and all of an operator is in one."""
 
-from mgrt.onnx.converters import (
-    control,
-    elementwise,
-    layers,
-    reductions,
-    resize,
-    shapes,
-    slicing,
-    windows,
-)
-
-__all__ = [
-    "control",
+# The commonest first: a model loads families only until it has met all its operators.
+FAMILIES = (
     "elementwise",
-    "layers",
-    "reductions",
-    "resize",
     "shapes",
     "slicing",
+    "layers",
+    "reductions",
     "windows",
-]
+    "control",
+    "resize",
+    "indexing",
+    "quantized",
+    "recurrent",
+    "ordering",
+    "random",
+    "sequences",
+    "sampling",
+    "signals",
+)

@@ -15,14 +15,14 @@ from mgrt._core.guards import size_max, size_min
 from mgrt.kernel.scalar import is_float
 from mgrt.onnx import known
 from mgrt.onnx.known import Edge, Known, as_var
-from mgrt.onnx.registry import Operand, Unread, converter
+from mgrt.onnx.registry import ALL, Decisive, Ints, Operand, Unread, converter
 from mgrt.ops.arguments import Array, Length
 
 Rule = Callable[..., Any]
 
 
 def _unary(name: str, since: int, function: Rule, fold: Rule | None = None) -> None:
-    @converter(name, since=since, fold=fold)
+    @converter(name, since=since, fold=fold, folds_floats=True)
     def convert(x: Array) -> Array:
         return function(x)
 
@@ -30,13 +30,15 @@ def _unary(name: str, since: int, function: Rule, fold: Rule | None = None) -> N
 def _binary(
     name: str, since: int, function: Rule, fold: Rule | None = None, dtype: type | None = None
 ) -> None:
-    @converter(name, since=since, fold=fold, fold_dtype=dtype)
+    @converter(
+        name, since=since, alike=ALL, fold=fold, fold_dtype=dtype, folds_floats=dtype is None
+    )
     def convert(a: Array, b: Array) -> Array:
         return function(a, b)
 
 
 def _variadic(name: str, function: Rule, fold: Rule) -> None:
-    @converter(name, since=8, fold=lambda *elements: reduce(fold, elements))
+    @converter(name, since=8, alike=ALL, fold=lambda *elements: reduce(fold, elements))
     def convert(*terms: Array) -> Array:
         return reduce(function, terms)
 
@@ -49,17 +51,17 @@ _unary("Asinh", 9, ops.asinh)
 _unary("Atan", 7, ops.atan)
 _unary("Atanh", 9, ops.atanh)
 _unary("BitwiseNot", 18, ops.bitwise_invert)
-_unary("Ceil", 6, ops.ceil)
+_unary("Ceil", 6, ops.ceil, operator.pos)
 _unary("Cos", 7, ops.cos)
 _unary("Cosh", 9, ops.cosh)
 _unary("Exp", 6, ops.exp)
 _unary("Expm1", 29, ops.expm1)
-_unary("Floor", 6, ops.floor)
-_unary("HardSwish", 14, lambda x: x * nn.hard_sigmoid(x, 1 / 6, 0.5))
+_unary("Floor", 6, ops.floor, operator.pos)
+_unary("HardSwish", 14, nn.hard_swish)
 _unary("IsNaN", 9, ops.isnan)
 _unary("Log", 6, ops.log)
 _unary("Log1p", 29, ops.log1p)
-_unary("Mish", 18, lambda x: x * ops.tanh(ops.logaddexp(x, 0)))
+_unary("Mish", 18, nn.mish)
 _unary("Neg", 6, ops.negative, operator.neg)
 _unary("Not", 1, ops.logical_not, operator.not_)
 _unary("Reciprocal", 6, ops.reciprocal)
@@ -69,8 +71,8 @@ _unary("Sigmoid", 6, nn.sigmoid)
 _unary("Sign", 9, ops.sign)
 _unary("Sin", 7, ops.sin)
 _unary("Sinh", 9, ops.sinh)
-_unary("Softplus", 1, lambda x: ops.logaddexp(x, 0))
-_unary("Softsign", 1, lambda x: x / (1 + ops.abs(x)))
+_unary("Softplus", 1, nn.softplus)
+_unary("Softsign", 1, nn.softsign)
 _unary("Sqrt", 6, ops.sqrt)
 _unary("Tan", 7, ops.tan)
 _unary("Tanh", 6, ops.tanh)
@@ -97,7 +99,12 @@ _variadic("Min", ops.minimum, size_min)
 _variadic("Sum", ops.add, operator.add)
 
 
-@converter("Mean", since=8)
+@converter("BitShift", since=11, alike=ALL)
+def shift(x: Array, count: Array, *, direction: Literal["LEFT", "RIGHT"]) -> Array:
+    return x << count if direction == "LEFT" else x >> count
+
+
+@converter("Mean", since=8, alike=ALL)
 def mean(*terms: Array) -> Array:
     return reduce(ops.add, terms) / len(terms)
 
@@ -108,13 +115,13 @@ def _truncated_quotient(a: Length, b: Length) -> Length:
     return a // b if (a < 0) == (b < 0) else -(-a // b)
 
 
-@converter("Div", since=7, fold=_truncated_quotient)
+@converter("Div", since=7, alike=ALL, fold=_truncated_quotient)
 def divide(a: Array, b: Array) -> Array:
     """Integers round towards zero, as in C."""
     return a / b if is_float(a.dtype) else (a - ops.fmod(a, b)) // b
 
 
-@converter("Mod", since=10)
+@converter("Mod", since=10, alike=ALL)
 def modulo(a: Unread, b: Unread, *, fmod: Literal[0, 1] = 0) -> Edge:
     if fmod:
         return ops.fmod(as_var(a), as_var(b))
@@ -135,12 +142,12 @@ def power(x: Array, exponent: Operand) -> Array:
     return ops.astype(ops.pow(x, as_var(exponent)), x.dtype, copy=False)
 
 
-@converter("Where", since=9, fold=lambda condition, a, b: a if condition else b)
+@converter("Where", since=9, alike=slice(1, 3), fold=lambda condition, a, b: a if condition else b)
 def where(condition: Array, a: Array, b: Array) -> Array:
     return ops.where(condition, a, b)
 
 
-@converter("Clip", since=6)
+@converter("Clip", since=6, alike=ALL)
 def clip(x: Array, min: Array | None = None, max: Array | None = None) -> Array:
     """Where the bounds cross, the upper one wins."""
     return ops.clip(x, min, max)
@@ -156,13 +163,18 @@ def identity(x: Unread) -> Edge:
     return x
 
 
-@converter("Dropout", since=7)
+@converter("Dropout", since=7, outputs=2)
 def dropout(
-    x: Unread, ratio: Unread | None = None, training_mode: Operand | None = None, *, seed: int = 0
-) -> Edge:
-    if training_mode is None or (isinstance(training_mode, Known) and not training_mode.elements):
-        return x
-    raise ModelError("training mode is not supported")
+    x: Unread,
+    ratio: Decisive | float | None = None,
+    training: Ints = (0,),
+    *,
+    output_count: int,
+    seed: int = 0,
+) -> list[Edge]:
+    if any(training) and not (isinstance(ratio, Known) and ratio.elements == 0):
+        raise ModelError("training mode is not supported")
+    return [x] if output_count == 1 else [x, ops.ones(known.shape_of(x), dtype=np.bool_)]
 
 
 @converter("Cast", since=6)
@@ -170,13 +182,12 @@ def cast(x: Operand, *, to: np.dtype, saturate: int = 1, round_mode: str = "up")
     """`saturate` and `round_mode` concern only 8-bit floats, which are refused as dtypes."""
     if x.dtype == to:
         return x
-    folded = None if is_float(to) else known.fold(lambda number: number, [x], to)
-    return folded or as_var(x).astype(to)
+    return known.fold(operator.pos, [x], to, floats=True) or as_var(x).astype(to)
 
 
 @converter("CastLike", since=15)
-def cast_like(x: Operand, like: Operand, *, saturate: int = 1, round_mode: str = "up") -> Edge:
-    return cast(x, to=like.dtype)
+def cast_like(x: Operand, like: Unread, *, saturate: int = 1, round_mode: str = "up") -> Edge:
+    return cast(x, to=known.dtype_of(like))
 
 
 @converter("HardSigmoid", since=6)
@@ -196,7 +207,7 @@ def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
 
 @converter("Elu", since=6)
 def elu(x: Array, *, alpha: float = 1.0) -> Array:
-    return ops.where(x < 0, alpha * ops.expm1(x), x)
+    return nn.elu(x, alpha)
 
 
 @converter("Selu", since=6)

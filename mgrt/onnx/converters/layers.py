@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Literal
 
 import numpy as np
 
 from mgrt import nn, ops
 from mgrt._core.errors import GraphError
-from mgrt.onnx.registry import converter
+from mgrt.onnx.registry import ALL, converter
 from mgrt.ops.arguments import Array, as_axis
 from mgrt.ops.dtypes import widened
 
 
-@converter("MatMul", since=1)
+@converter("MatMul", since=1, alike=ALL)
 def matmul(a: Array, b: Array) -> Array:
     return a @ b
 
 
-@converter("Gemm", since=7)
+@converter("Einsum", since=12, alike=ALL)
+def einsum(*operands: Array, equation: str) -> Array:
+    return ops.einsum(equation.replace(" ", ""), *operands).astype(operands[0].dtype)
+
+
+@converter("Gemm", since=7, alike=ALL)
 def gemm(
     a: Array,
     b: Array,
@@ -59,7 +65,7 @@ _softmax_family("Softmax", nn.softmax)
 _softmax_family("LogSoftmax", nn.log_softmax)
 
 
-@converter("BatchNormalization", since=9)
+@converter("BatchNormalization", since=14, outputs=3)
 def batch_norm(
     x: Array,
     scale: Array,
@@ -69,13 +75,56 @@ def batch_norm(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    training_mode: Literal[0] = 0,
+    training_mode: int = 0,
+) -> list[Array]:
+    if not training_mode:
+        return [nn.batch_norm(x, mean, variance, scale, bias, eps=epsilon)]
+    axes = (0, *range(2, x.ndim))
+    seen = ops.mean(widened(x), axis=axes), ops.var(widened(x), axis=axes)
+    running = [
+        (old * momentum + new * (1 - momentum)).astype(old.dtype)
+        for old, new in zip((mean, variance), seen, strict=True)
+    ]
+    return [nn.batch_norm(x, *seen, scale, bias, eps=epsilon).astype(x.dtype), *running]
+
+
+# Before there was `training_mode`, it was the outputs after the first that asked for it.
+converter("BatchNormalization", since=9, until=13)(batch_norm)
+
+
+@converter("LRN", since=1)
+def local_response_norm(
+    x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Array:
-    """`momentum` concerns only training."""
-    return nn.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
+    wide, channels = widened(x), x.shape[1]
+    widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
+    squares = ops.pad(wide * wide, widths)
+    total = reduce(ops.add, (squares[:, first : first + channels] for first in range(size)))
+    return (wide * (bias + alpha / size * total) ** -beta).astype(x.dtype)
 
 
-@converter("LayerNormalization", since=17, outputs=3, counts_outputs=True)
+@converter("GroupNormalization", since=21)
+def group_norm(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: Literal[1] = 1,
+) -> Array:
+    return nn.group_norm(x, num_groups, scale, bias, eps=epsilon)
+
+
+@converter("GroupNormalization", since=18, until=20)
+def group_norm_by_group(
+    x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5
+) -> Array:
+    scale, bias = (ops.repeat(each, x.shape[1] // num_groups) for each in (scale, bias))
+    return group_norm(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
+
+
+@converter("LayerNormalization", since=17, outputs=3)
 def layer_norm(
     x: Array,
     scale: Array,
@@ -99,13 +148,10 @@ def layer_norm(
 def rms_norm(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Literal[1] = 1
 ) -> Array:
-    wide = widened(x)
-    power = ops.mean(wide * wide, axis=_from_axis_on(x, axis), keepdims=True)
-    return ops.astype(wide / ops.sqrt(power + epsilon) * scale, scale.dtype, copy=False)
+    normalized = nn.rms_norm(x, scale, axis=_from_axis_on(x, axis), eps=epsilon)
+    return ops.astype(normalized, scale.dtype, copy=False)
 
 
 @converter("InstanceNormalization", since=6)
 def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
-    by_channel = (x.shape[1], *[1] * (x.ndim - 2))
-    scale, bias = scale.reshape(by_channel), bias.reshape(by_channel)
-    return nn.layer_norm(x, scale, bias, axis=_from_axis_on(x, 2), eps=epsilon)
+    return nn.instance_norm(x, scale, bias, eps=epsilon)

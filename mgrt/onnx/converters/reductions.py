@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from mgrt import ops
 from mgrt.kernel.scalar import is_float
-from mgrt.onnx.known import Known, as_var
+from mgrt.onnx.known import Known, as_var, surely
 from mgrt.onnx.registry import Ints, Operand, converter
 from mgrt.ops.arguments import Array, as_axes, as_axis
 from mgrt.ops.dtypes import widened
+from mgrt.ops.manipulation import narrow
 
 # Takes a Var, `axis` and `keepdims`.
 Reducer = Callable[..., Array]
@@ -26,7 +27,13 @@ def _reduction(name: str, reducer: Reducer, fold: Callable[[Any], Any] | None = 
         x: Operand, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Operand:
         axes = as_axes(axes or (() if noop_with_empty_axes else None), x.ndim)
-        if fold and isinstance(x, Known) and x.dtype == np.int64 and len(axes) == x.ndim:
+        if (
+            fold
+            and isinstance(x, Known)
+            and x.dtype == np.int64
+            and len(axes) == x.ndim
+            and not x.has_data
+        ):
             return Known(fold(x.elements.flat), x.dtype).reshape([1] * x.ndim if keepdims else [])
         result = reducer(widened(as_var(x)), axis=axes, keepdims=bool(keepdims))
         return ops.astype(result, x.dtype, copy=False)
@@ -34,7 +41,7 @@ def _reduction(name: str, reducer: Reducer, fold: Callable[[Any], Any] | None = 
 
 def _extreme(x: Array, *, axis: tuple[int, ...], keepdims: bool, largest: bool) -> Array:
     """Over no elements, the maximum is the lowest value of the dtype, and vice versa."""
-    if all(x.shape[each] != 0 for each in axis):
+    if not surely(lambda: any(x.shape[each] == 0 for each in axis)):
         return (ops.max if largest else ops.min)(x, axis=axis, keepdims=keepdims)
     if is_float(x.dtype):
         limits: tuple[float, float] = (math.inf, -math.inf)
@@ -47,10 +54,14 @@ def _extreme(x: Array, *, axis: tuple[int, ...], keepdims: bool, largest: bool) 
 
 
 def _log_sum_exp(x: Array, *, axis: tuple[int, ...], keepdims: bool) -> Array:
+    """The largest terms are counted apart, so that the others are not lost beside 1."""
     peak = _extreme(x, axis=axis, keepdims=True, largest=True)
     peak = ops.where(ops.isfinite(peak), peak, 0)
-    total = ops.sum(ops.exp(x - peak), axis=axis, keepdims=keepdims)
-    return ops.log(total) + peak.reshape(total.shape)
+    terms, largest = ops.exp(x - peak), x == peak
+    rest = ops.sum(ops.where(largest, 0, terms), axis=axis, keepdims=keepdims)
+    # These are all 1, but as terms they have a gradient.
+    ones = ops.sum(ops.where(largest, terms, 0), axis=axis, keepdims=keepdims)
+    return ops.log1p(rest + (ones - 1)) + peak.reshape(rest.shape)
 
 
 _reduction("ReduceSum", ops.sum, sum)
@@ -86,3 +97,36 @@ def global_average_pool(x: Array) -> Array:
 @converter("GlobalMaxPool", since=1)
 def global_max_pool(x: Array) -> Array:
     return ops.max(x, axis=tuple(range(2, x.ndim)), keepdims=True)
+
+
+def norm(x: Array, p: int, total: Callable[[Array], Array]) -> Array:
+    """`total` sums the powers over the elements that each norm is taken of."""
+    sizes = ops.abs(widened(x))
+    if p in (1, 2):
+        return total(sizes) if p == 1 else ops.sqrt(total(sizes * sizes))
+    return total(sizes**p) ** (1 / p)
+
+
+@converter("GlobalLpPool", since=2)
+def global_lp_pool(x: Array, *, p: int = 2) -> Array:
+    return norm(x, p, partial(ops.sum, axis=tuple(range(2, x.ndim)), keepdims=True)).astype(x.dtype)
+
+
+@converter("LpNormalization", since=1)
+def lp_normalize(x: Array, *, axis: int = -1, p: Literal[1, 2] = 2) -> Array:
+    length = norm(x, p, partial(ops.sum, axis=axis, keepdims=True))
+    return ops.where(length == 0, 0, x / length).astype(x.dtype)
+
+
+def _cumulative(name: str, since: int, accumulate: Callable[..., Array]) -> None:
+    @converter(name, since=since)
+    def convert(x: Array, axis: Ints, *, exclusive: int = 0, reverse: int = 0) -> Array:
+        position = as_axis(axis[0], x.ndim)
+        source = ops.flip(x, axis=position) if reverse else x
+        result = accumulate(source, axis=position, dtype=x.dtype, include_initial=bool(exclusive))
+        result = narrow(result, position, 0, x.shape[position])
+        return ops.flip(result, axis=position) if reverse else result
+
+
+_cumulative("CumSum", 11, ops.cumulative_sum)
+_cumulative("CumProd", 26, ops.cumulative_prod)

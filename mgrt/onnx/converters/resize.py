@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial, reduce
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,10 +18,12 @@ from mgrt import nn, ops
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.guards import size_max
 from mgrt.kernel.scalar import is_float
-from mgrt.onnx.registry import Floats, Ints, Lengths, Unread, converter
-from mgrt.ops.arguments import Array, Length, as_axes
+from mgrt.onnx.known import surely
+from mgrt.onnx.registry import Floats, Ints, Lengths, converter
+from mgrt.ops.arguments import Array, Length, as_axes, at_least, replaced
+from mgrt.ops.dtypes import widened
 
-Mode = Literal["nearest", "linear"]
+Mode = Literal["nearest", "linear", "cubic"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Transformation = Literal[
     "half_pixel",
@@ -29,6 +32,7 @@ Transformation = Literal[
     "tf_half_pixel_for_nn",
     "align_corners",
     "asymmetric",
+    "tf_crop_and_resize",
 ]
 
 _ROUNDINGS: dict[Rounding, Callable[[Array, Length], Any]] = {
@@ -78,7 +82,8 @@ class _Stretch(NamedTuple):
         index = ops.arange(new, dtype=np.int64)
         if transformation == "align_corners":
             return index * (old - 1), size_max(new - 1, 1)
-        if transformation == "asymmetric" or (transformation == "pytorch_half_pixel" and new == 1):
+        single = transformation == "pytorch_half_pixel" and surely(lambda: new == 1)
+        if transformation == "asymmetric" or single:
             return index * down, up
         shift = 0 if transformation == "tf_half_pixel_for_nn" else -up
         if transformation == "half_pixel_symmetric":
@@ -89,7 +94,7 @@ class _Stretch(NamedTuple):
 @converter("Resize", since=11)
 def resize(
     x: Array,
-    roi: Unread | None = None,
+    roi: Array | None = None,
     scales: Floats | None = None,
     sizes: Lengths | None = None,
     *,
@@ -97,13 +102,12 @@ def resize(
     coordinate_transformation_mode: Transformation = "half_pixel",
     nearest_mode: Rounding = "round_prefer_floor",
     axes: Ints | None = None,
-    antialias: Literal[0] = 0,
-    keep_aspect_ratio_policy: Literal["stretch"] = "stretch",
+    antialias: int = 0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
 ) -> Array:
-    """`roi` and the last three attributes make no difference in the supported modes."""
     axes = as_axes(axes, x.ndim)
     if bool(scales) == bool(sizes) or len(scales or sizes or ()) != len(axes):
         raise ModelError(f"expected either {len(axes)} scales or as many sizes")
@@ -111,41 +115,127 @@ def resize(
     for axis, scale in zip(axes, scales or (), strict=False):
         stretches[axis] = _Stretch.by_scale(x.shape[axis], scale)
     for axis, size in zip(axes, sizes or (), strict=False):
-        if size < 0 or (size != 0 and x.shape[axis] == 0):
+        if not at_least(size, 0) or surely(partial(_from_nothing, x.shape[axis], size)):
             raise GraphError(f"cannot resize {x.shape} to {sizes}")
         stretches[axis] = _Stretch(x.shape[axis], size, size, x.shape[axis])
+    if sizes and keep_aspect_ratio_policy != "stretch":
+        choose = min if keep_aspect_ratio_policy == "not_larger" else max
+        ratio = choose(Fraction(int(stretches[a].new), int(stretches[a].old)) for a in axes)
+        for axis in axes:
+            old, (up, down) = x.shape[axis], ratio.as_integer_ratio()
+            stretches[axis] = _Stretch(old, (2 * old * up + down) // (2 * down), up, down)
 
     factors = [stretch.whole_factor for stretch in stretches]
     repeats = mode == "nearest" and (coordinate_transformation_mode, nearest_mode) in _REPEATING
     if repeats and all(factors) and x.ndim > 2 and factors[:2] == [1, 1]:
         return nn.upsample_nearest(x, tuple(factors[2:]))
-    for axis, stretch in enumerate(stretches):
-        if factors[axis] != 1:
+    if mode != "nearest" and not is_float(x.dtype):
+        raise ModelError(f"{mode} interpolation of {x.dtype} is not supported")
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    if crops and (roi is None or roi.shape != (2 * len(axes),)):
+        raise ModelError(f"expected a roi of {2 * len(axes)} numbers")
+    dtype, outside = x.dtype, []
+    for position, axis in enumerate(axes):
+        stretch = stretches[axis]
+        if crops and roi is not None:
+            numerators, denominator = _cropped(stretch, *ops.unstack(roi[position :: len(axes)])), 1
+            beyond = (numerators < 0) | (numerators > stretch.old - 1)
+            outside.append(_along(beyond, axis, x.ndim))
+        elif factors[axis] != 1:
             numerators, denominator = stretch.sources(coordinate_transformation_mode)
-            if mode == "linear":
-                x = _interpolate(x, axis, numerators, denominator)
-            else:
-                x = _take_clamped(x, axis, _ROUNDINGS[nearest_mode](numerators, denominator))
+        else:
+            continue
+        if mode == "nearest":
+            x = _take_clamped(x, axis, _ROUNDINGS[nearest_mode](numerators, denominator))
+        else:
+            kernel = (
+                _Kernel(1, _tent)
+                if mode == "linear"
+                else _Kernel(2, partial(cubic, slope=cubic_coeff_a))
+            )
+            scale = min(int(stretch.up) / int(stretch.down), 1) if antialias else 1
+            x = _interpolate(
+                widened(x), axis, numerators, denominator, kernel, scale, bool(exclude_outside)
+            )
+    x = ops.astype(x, dtype, copy=False)
+    if outside:
+        x = ops.where(
+            reduce(ops.logical_or, outside), ops.asarray(extrapolation_value).astype(dtype), x
+        )
     return x
 
 
+def _from_nothing(old: Length, new: Length) -> bool:
+    return old == 0 and new != 0
+
+
+def _along(values: Array, axis: int, ndim: int) -> Array:
+    return values.reshape(replaced((1,) * ndim, axis, values.shape[0]))
+
+
+def _cropped(stretch: _Stretch, start: Array, end: Array) -> Array:
+    """Where each new element lies among the old, between two fractions of the axis."""
+    start, end = start.astype(np.float64), end.astype(np.float64)
+    index = ops.arange(stretch.new, dtype=np.float64)
+    share = index + 0.5 if surely(lambda: stretch.new == 1) else index / (stretch.new - 1)
+    return (start + share * (end - start)) * (stretch.old - 1)
+
+
+class _Kernel(NamedTuple):
+    """The weight of an element at a distance, which is zero from `radius` on."""
+
+    radius: int
+    weigh: Callable[[Array], Array]
+
+
+def _tent(distance: Array) -> Array:
+    return ops.maximum(1 - distance, 0)
+
+
+def cubic(distance: Array, slope: float) -> Array:
+    """Keys's kernel, which has this slope at a distance of 1."""
+    near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * slope
+    return ops.where(distance <= 1, near, ops.where(distance < 2, far, 0))
+
+
 def _take_clamped(x: Array, axis: int, indices: Array) -> Array:
+    indices = ops.astype(indices, np.int64, copy=False)
     return ops.take(x, ops.minimum(ops.maximum(indices, 0), x.shape[axis] - 1), axis=axis)
 
 
-def _interpolate(x: Array, axis: int, numerators: Array, denominator: Length) -> Array:
-    if not is_float(x.dtype):
-        raise ModelError(f"linear interpolation of {x.dtype} is not supported")
+def _interpolate(
+    x: Array,
+    axis: int,
+    numerators: Array,
+    denominator: Length,
+    kernel: _Kernel,
+    scale: float,
+    exclude_outside: bool,
+) -> Array:
+    """A `scale` under 1 widens the kernel, which then filters out what would alias."""
     below = numerators // denominator
-    weights = ((numerators % denominator).astype(np.float64) / denominator).astype(x.dtype)
-    weights = weights.reshape((*weights.shape, *[1] * (x.ndim - axis - 1)))
-    low, high = _take_clamped(x, axis, below), _take_clamped(x, axis, below + 1)
-    return (1 - weights) * low + weights * high
+    beyond = (numerators % denominator).astype(np.float64) / denominator
+    reach = math.ceil(kernel.radius / scale)
+    weights = {tap: kernel.weigh(abs(tap - beyond) * scale) for tap in range(1 - reach, 1 + reach)}
+    if exclude_outside:
+        for tap, weight in weights.items():
+            weights[tap] = ops.where((below + tap >= 0) & (below + tap < x.shape[axis]), weight, 0)
+    if exclude_outside or scale < 1:
+        total = reduce(ops.add, weights.values())
+        weights = {tap: weight / total for tap, weight in weights.items()}
+    terms = (
+        _along(weight.astype(x.dtype), axis, x.ndim) * _take_clamped(x, axis, below + tap)
+        for tap, weight in weights.items()
+    )
+    return reduce(ops.add, terms)
 
 
 @converter("Resize", since=10, until=10)
 @converter("Upsample", since=7, until=9)
-def resize_by_scales(x: Array, scales: Floats, *, mode: Mode = "nearest") -> Array:
+def resize_by_scales(
+    x: Array, scales: Floats, *, mode: Literal["nearest", "linear"] = "nearest"
+) -> Array:
     """The nearest element is the one below on an axis that grows, and else the one above."""
     steps: list[tuple[Rounding, list[float]]] = [
         ("ceil", [min(scale, 1.0) for scale in scales]),

@@ -8,9 +8,9 @@ from typing import Literal
 from mgrt import ops
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.guards import size_max
-from mgrt.onnx.known import Known, as_var, is_small
+from mgrt.onnx.known import Known, as_var, is_small, surely
 from mgrt.onnx.registry import Ints, Lengths, Operand, converter
-from mgrt.ops.arguments import Array, Length, as_axes, as_axis
+from mgrt.ops.arguments import Array, Length, as_axes, as_axis, at_least, same_size
 
 # Exporters spell "to the end" as the largest int64. This is as far, with room for arithmetic.
 _FAR = 2**62
@@ -36,13 +36,13 @@ def slice_(
 
 def _python_slice(size: Length, start: Length, end: Length, step: int) -> slice:
     start, end = (min(max(n, -_FAR), _FAR) if isinstance(n, int) else n for n in (start, end))
-    if step < 0 and start < 0:
+    if step < 0 and surely(lambda: start < 0):
         # Going backwards from before the first element, ONNX starts at it; Python takes nothing.
         start = size_max(start + size, 0)
     return slice(start, end, step)
 
 
-@converter("Split", since=2, outputs=None, counts_outputs=True)
+@converter("Split", since=2, outputs=None)
 def split(
     x: Operand,
     split: Lengths | None = None,
@@ -58,7 +58,11 @@ def split(
         # Only `num_outputs` allows a shorter last part.
         part = -(-size // count)
         split = [part] * (count - 1) + [size - part * (count - 1) if num_outputs else part]
-    if len(split) != output_count or sum(split) != size or any(part < 0 for part in split):
+    if (
+        len(split) != output_count
+        or not same_size(sum(split), size)
+        or not all(at_least(part, 0) for part in split)
+    ):
         raise GraphError(f"cannot split a size of {size} into {output_count} parts of {split}")
     bounds = itertools.pairwise([0, *itertools.accumulate(split)])
     return [x[_along(axis, slice(start, stop))] for start, stop in bounds]
@@ -71,7 +75,7 @@ def gather(x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
         return ops.take(as_var(x), as_var(indices), axis=axis)
     size, positions = x.shape[axis], indices.elements.ravel().tolist()
     for position in positions:
-        if not -size <= position < size:
+        if not at_least(size, max(position + 1, -position)):
             raise GraphError(f"index {position} is out of range for an axis of size {size}")
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if len(positions) == 1:
@@ -105,7 +109,7 @@ def pad(
 
 def _crop(x: Array, cuts: list[list[Length]]) -> Array:
     for axis, (before, after) in enumerate(cuts):
-        if before + after > x.shape[axis]:
+        if not at_least(x.shape[axis], before + after):
             raise GraphError(f"cannot cut {before + after} from axis {axis} of {x.shape}")
         x = x[_along(axis, slice(before, x.shape[axis] - after))]
     return x
@@ -113,7 +117,4 @@ def _crop(x: Array, cuts: list[list[Length]]) -> Array:
 
 @converter("Trilu", since=14)
 def triangle(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
-    diagonals = ops.arange(x.shape[-1]) - ops.arange(x.shape[-2])[:, None]
-    offset = 0 if k is None else k.reshape(())
-    kept = diagonals >= offset if upper else diagonals <= offset
-    return ops.where(kept, x, ops.zeros((), dtype=x.dtype))
+    return (ops.triu if upper else ops.tril)(x, k=0 if k is None else k.reshape(()))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from mgrt import nn
+from mgrt import nn, ops
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.guards import size_max
 from mgrt.nn.windows import per_axis, reach, spatial_rank
-from mgrt.onnx.registry import Ints, converter
-from mgrt.ops.arguments import Array, Length
+from mgrt.onnx.converters.reductions import norm
+from mgrt.onnx.registry import ALL, Ints, Lengths, converter
+from mgrt.ops.arguments import Array, Length, replaced
+from mgrt.ops.primitives.routines import scatter
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Margins = list[tuple[Length, Length]]
@@ -34,7 +37,7 @@ def _explicit_margins(x: Array, pads: Ints | None, auto_pad: AutoPad) -> Margins
     return list(zip(pads[:rank], pads[rank:], strict=True))
 
 
-def _geometry(
+def geometry(
     x: Array,
     extents: Sequence[Length],
     auto_pad: AutoPad,
@@ -55,13 +58,38 @@ def _geometry(
     return {"stride": strides, "dilation": dilations, "padding": padding}
 
 
-def _extents(weights: Array, kernel_shape: Ints | None) -> Sequence[Length]:
+def window_of(weights: Array, kernel_shape: Ints | None) -> Sequence[Length]:
     if kernel_shape and tuple(kernel_shape) != weights.shape[2:]:
         raise ModelError(f"kernel_shape is {kernel_shape}, but the weights are {weights.shape}")
     return weights.shape[2:]
 
 
-@converter("Conv", since=1)
+def window_places(
+    counts: Sequence[Length],
+    window: Sequence[Length],
+    stride: Ints,
+    dilation: Ints,
+    padding: Margins,
+) -> list[Array]:
+    """For each spatial axis, where each tap of each window lies: arrays of (tap, *counts)."""
+    taps, places = ops.arange(math.prod(window)).reshape((-1, *[1] * len(counts))), []
+    for axis, count in enumerate(counts):
+        tap = taps // math.prod(window[axis + 1 :]) % window[axis]
+        start = ops.arange(count).reshape(replaced((1,) * len(counts), axis, count)) * stride[axis]
+        place = start + tap * dilation[axis] - padding[axis][0]
+        places.append(ops.broadcast_to(place, (math.prod(window), *counts)))
+    return places
+
+
+def _flat_places(places: Sequence[Array], sizes: Sequence[Length]) -> tuple[Array, Array]:
+    """Row-major indices, with 0 in the padding, and whether each place is not in the padding."""
+    flat, inside = ops.asarray(0), ops.asarray(True)
+    for place, size in zip(places, sizes, strict=True):
+        flat, inside = flat * size + place, inside & (place >= 0) & (place < size)
+    return ops.where(inside, flat, 0), inside
+
+
+@converter("Conv", since=1, alike=ALL)
 def conv(
     x: Array,
     weights: Array,
@@ -74,11 +102,11 @@ def conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Array:
-    geometry = _geometry(x, _extents(weights, kernel_shape), auto_pad, pads, strides, dilations)
-    return nn.conv(x, weights, bias, groups=group, **geometry)
+    how = geometry(x, window_of(weights, kernel_shape), auto_pad, pads, strides, dilations)
+    return nn.conv(x, weights, bias, groups=group, **how)
 
 
-@converter("ConvTranspose", since=1)
+@converter("ConvTranspose", since=1, alike=ALL)
 def conv_transpose(
     x: Array,
     weights: Array,
@@ -93,7 +121,7 @@ def conv_transpose(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Array:
-    extents, sizes = _extents(weights, kernel_shape), x.shape[2:]
+    extents, sizes = window_of(weights, kernel_shape), x.shape[2:]
     strides, dilations = _steps(x, strides, "strides"), _steps(x, dilations, "dilations")
     extras = list(per_axis(output_padding or 0, len(sizes), "output_padding", least=0))
     padding = _explicit_margins(x, pads, auto_pad)
@@ -122,10 +150,11 @@ def conv_transpose(
     )
 
 
-@converter("MaxPool", since=1)
+@converter("MaxPool", since=1, outputs=2)
 def max_pool(
     x: Array,
     *,
+    output_count: int,
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
@@ -133,10 +162,90 @@ def max_pool(
     pads: Ints | None = None,
     storage_order: int = 0,
     strides: Ints | None = None,
+) -> list[Array]:
+    how = geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
+    largest = nn.max_pool(x, kernel_shape, ceil_mode=_rounds_up(ceil_mode, auto_pad), **how)
+    if output_count == 1:
+        return [largest]
+    (batch, channels, *sizes), area = x.shape, math.prod(x.shape[2:])
+    places = window_places(largest.shape[2:], kernel_shape, **how)
+    flat, inside = _flat_places(places, sizes)
+    seen = ops.take(x.reshape((batch, channels, area)), flat, axis=2)
+    wins = inside & ((seen == largest[:, :, None]) | (seen != seen))
+    if storage_order:
+        flat, _ = _flat_places(places[::-1], sizes[::-1])
+    first = ops.argmax(wins, axis=2, keepdims=True)
+    found = ops.take_along_axis(ops.broadcast_to(flat, seen.shape), first, axis=2)[:, :, 0]
+    planes = ops.arange(batch * channels).reshape((batch, channels, *[1] * len(sizes)))
+    return [largest, planes * area + found]
+
+
+@converter("MaxUnpool", since=9)
+def max_unpool(
+    x: Array,
+    indices: Array,
+    output_shape: Lengths | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
 ) -> Array:
-    """`storage_order` concerns only the second output, the indices, which is refused."""
-    geometry = _geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
-    return nn.max_pool(x, kernel_shape, ceil_mode=_rounds_up(ceil_mode, auto_pad), **geometry)
+    """The indices count the elements of the result, of whichever shape."""
+    steps, padding = _steps(x, strides, "strides"), _explicit_margins(x, pads, "NOTSET")
+    sizes = [
+        (size - 1) * step + extent - sum(margins)
+        for size, step, extent, margins in zip(
+            x.shape[2:], steps, kernel_shape, padding, strict=True
+        )
+    ]
+    shape = tuple(output_shape or (*x.shape[:2], *sizes))
+    zeros = ops.zeros(math.prod(shape), dtype=x.dtype)
+    return scatter.apply((zeros, indices, x), (0, "set")).reshape(shape)
+
+
+@converter("Col2Im", since=18)
+def columns_to_image(
+    columns: Array,
+    sizes: Lengths,
+    window: Ints,
+    *,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    planes = (columns.shape[0], columns.shape[1] // math.prod(window))
+    image = ops.zeros((*planes, *sizes), dtype=columns.dtype)
+    how = geometry(image, window, "NOTSET", pads, strides, dilations)
+    counts = nn.max_pool(image, window, **how).shape[2:]
+    flat, inside = _flat_places(window_places(counts, window, **how), sizes)
+    updates = ops.where(inside, columns.reshape((*planes, *flat.shape)), 0)
+    summed = scatter.apply((image.reshape((*planes, math.prod(sizes))), flat, updates), (2, "sum"))
+    return summed.reshape(image.shape)
+
+
+@converter("LpPool", since=2)
+def lp_pool(
+    x: Array,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints | None = None,
+    p: int = 2,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    how = geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
+    if _rounds_up(ceil_mode, auto_pad):
+        # Padded for one more place than may be needed, so that every window has as many taps.
+        counts = nn.max_pool(x, kernel_shape, ceil_mode=True, **how).shape[2:]
+        pairs = zip(how["padding"], how["stride"], strict=True)
+        how["padding"] = [(before, after + step - 1) for (before, after), step in pairs]
+    else:
+        counts = nn.max_pool(x, kernel_shape, **how).shape[2:]
+    taps = math.prod(kernel_shape)
+    norms = norm(x, p, lambda powers: nn.avg_pool(powers, kernel_shape, **how) * taps)
+    return norms[(..., *map(slice, counts))].astype(x.dtype)
 
 
 @converter("AveragePool", since=1)
@@ -151,12 +260,14 @@ def average_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Array:
+    if ceil_mode and count_include_pad and max(dilations or [1]) > 1:
+        raise ModelError("implementations differ on dilations with ceil_mode and count_include_pad")
     return nn.avg_pool(
         x,
         kernel_shape,
         ceil_mode=_rounds_up(ceil_mode, auto_pad),
         count_include_pad=bool(count_include_pad),
-        **_geometry(x, kernel_shape, auto_pad, pads, strides, dilations),
+        **geometry(x, kernel_shape, auto_pad, pads, strides, dilations),
     )
 
 

@@ -1,0 +1,194 @@
+"""RNN, GRU and LSTM. Each is a cell, which `_run` drives over time in one or both directions."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from mgrt import nn, ops
+from mgrt._core.errors import GraphError, ModelError
+from mgrt.nn.recurrent import recur
+from mgrt.onnx.converters import elementwise
+from mgrt.onnx.registry import Floats, converter
+from mgrt.ops.arguments import Array
+from mgrt.ops.dtypes import widened
+
+Direction = Literal["forward", "reverse", "bidirectional"]
+Activation = Callable[[Array], Array]
+State = tuple[Array, ...]
+
+_ACTIVATIONS: dict[str, Callable[..., Array]] = {
+    "affine": lambda x, alpha=1.0, beta=0.0: alpha * x + beta,
+    "elu": elementwise.elu,
+    "hardsigmoid": elementwise.hard_sigmoid,
+    "leakyrelu": elementwise.leaky_relu,
+    "relu": lambda x: nn.relu(x),
+    "scaledtanh": lambda x, alpha=1.0, beta=1.0: alpha * ops.tanh(beta * x),
+    "sigmoid": lambda x: nn.sigmoid(x),
+    "softplus": lambda x: nn.softplus(x),
+    "softsign": lambda x: nn.softsign(x),
+    "tanh": lambda x: ops.tanh(x),
+    "thresholdedrelu": elementwise.thresholded_relu,
+}
+
+
+class _Layer(NamedTuple):
+    """What a cell is given for one direction."""
+
+    index: int
+    weights: Array  # of the state, as (hidden, gates * hidden)
+    bias: Array | None  # of the state, unless it was added to the input's
+    activations: Sequence[Activation]
+    clipped: Activation
+
+    def gate(self, activation: int, x: Array) -> Array:
+        return self.activations[activation](self.clipped(x))
+
+
+def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Activation]:
+    """Each function takes from the lists only the parameters that it has."""
+    unused = {"alpha": list(alphas), "beta": list(betas)}
+    functions: list[Activation] = []
+    for name in names:
+        if name.lower() not in _ACTIVATIONS:
+            raise ModelError(f"the activation {name!r} is not supported")
+        function = _ACTIVATIONS[name.lower()]
+        wanted = inspect.signature(function).parameters
+        given = {key: values.pop(0) for key, values in unused.items() if key in wanted and values}
+        functions.append(partial(function, **given))
+    return functions
+
+
+def _run(
+    cell: Callable[[_Layer, State, Array], State],
+    defaults: Sequence[str],
+    operands: tuple[Array, Array, Array, Array | None, Array | None],
+    initial: Sequence[Array | None],
+    *,
+    separate_biases: bool = False,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> list[Array]:
+    x, input_weights, state_weights, biases, lengths = operands
+    reversals = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}.get(
+        direction
+    )
+    if reversals is None:
+        raise ModelError(f"direction={direction!r} is not supported")
+    hidden = state_weights.shape[-1]
+    if x.ndim != 3 or state_weights.shape[0] != len(reversals) or hidden_size not in (None, hidden):
+        raise GraphError(f"the shapes {x.shape} and {state_weights.shape} do not suit the layer")
+    names = activations or [*defaults] * len(reversals)
+    functions = _activations(names, activation_alpha, activation_beta)
+
+    def time_first(array: Array) -> Array:
+        return widened(ops.moveaxis(array, 1, 0) if layout else array)
+
+    dtype, x = x.dtype, time_first(x)
+    zeros = ops.zeros((len(reversals), x.shape[1], hidden), dtype=x.dtype)
+    states = [zeros if each is None else time_first(each) for each in initial]
+    results = []
+    for index, reverse in enumerate(reversals):
+        # The input's share of every gate, for all steps in one product.
+        projected, bias = x @ widened(input_weights[index]).T, None
+        if biases is not None:
+            first, bias = ops.split(widened(biases[index]), 2)
+            projected, bias = (
+                (projected + first, bias) if separate_biases else (projected + (first + bias), None)
+            )
+        layer = _Layer(
+            index,
+            widened(state_weights[index]).T,
+            bias,
+            functions[index * len(defaults) :],
+            lambda x: x if clip is None else ops.clip(x, -clip, clip),
+        )
+        start = tuple(state[index] for state in states)
+        step = partial(cell, layer)
+        results.append(recur(step, projected, start, lengths=lengths, reverse=reverse))
+    outputs, *finals = zip(*results, strict=True)
+    stacked = ops.stack(outputs, axis=1)
+    joined = [ops.moveaxis(stacked, 2, 0) if layout else stacked]
+    joined += [ops.stack(final, axis=layout) for final in finals]
+    return [ops.astype(each, dtype, copy=False) for each in joined]
+
+
+@converter("RNN", since=7, outputs=2)
+def rnn(
+    x: Array,
+    w: Array,
+    r: Array,
+    b: Array | None = None,
+    lengths: Array | None = None,
+    h: Array | None = None,
+    **attributes: Any,
+) -> list[Array]:
+    def cell(layer: _Layer, state: State, given: Array) -> State:
+        return (layer.gate(0, given + state[0] @ layer.weights),)
+
+    return _run(cell, ["Tanh"], (x, w, r, b, lengths), [h], **attributes)
+
+
+@converter("GRU", since=7, outputs=2)
+def gru(
+    x: Array,
+    w: Array,
+    r: Array,
+    b: Array | None = None,
+    lengths: Array | None = None,
+    h: Array | None = None,
+    *,
+    linear_before_reset: int = 0,
+    **attributes: Any,
+) -> list[Array]:
+    def cell(layer: _Layer, state: State, given: Array) -> State:
+        (old,), size = state, 2 * r.shape[-1]
+        recurrent = old @ (layer.weights if linear_before_reset else layer.weights[:, :size])
+        if layer.bias is not None:
+            recurrent = recurrent + layer.bias
+        update, reset = ops.split(layer.gate(0, given[:, :size] + recurrent[:, :size]), 2, axis=1)
+        if linear_before_reset:
+            recalled = reset * recurrent[:, size:]
+        else:
+            recalled = (reset * old) @ layer.weights[:, size:]
+        return ((1 - update) * layer.gate(1, given[:, size:] + recalled) + update * old,)
+
+    operands, separate = (x, w, r, b, lengths), bool(linear_before_reset)
+    return _run(cell, ["Sigmoid", "Tanh"], operands, [h], separate_biases=separate, **attributes)
+
+
+@converter("LSTM", since=7, outputs=3)
+def lstm(
+    x: Array,
+    w: Array,
+    r: Array,
+    b: Array | None = None,
+    lengths: Array | None = None,
+    h: Array | None = None,
+    c: Array | None = None,
+    peepholes: Array | None = None,
+    *,
+    input_forget: int = 0,
+    **attributes: Any,
+) -> list[Array]:
+    def cell(layer: _Layer, state: State, given: Array) -> State:
+        gates = ops.split(given + state[0] @ layer.weights, 4, axis=1)
+
+        def opening(gate: int, memory: Array) -> Array:
+            if peepholes is None:
+                return layer.gate(0, gates[gate])
+            return layer.gate(0, gates[gate] + ops.split(peepholes[layer.index], 3)[gate] * memory)
+
+        admitted = opening(0, state[1])
+        retained = 1 - admitted if input_forget else opening(2, state[1])
+        memory = retained * state[1] + admitted * layer.gate(1, gates[3])
+        return opening(1, memory) * layer.activations[2](memory), memory
+
+    return _run(cell, ["Sigmoid", "Tanh", "Tanh"], (x, w, r, b, lengths), [h, c], **attributes)

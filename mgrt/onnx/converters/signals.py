@@ -1,0 +1,97 @@
+"""Fourier transforms, as products with a matrix: the cost is the square of the frame's length."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from mgrt import ops
+from mgrt._core.errors import GraphError
+from mgrt._core.guards import size_min
+from mgrt.onnx.registry import Floats, Ints, Lengths, converter
+from mgrt.onnx.tensors import read_dtype
+from mgrt.ops.arguments import Array, Length, as_axis
+from mgrt.ops.dtypes import widened
+
+
+def _transform(x: Array, length: Length, inverse: bool, onesided: bool) -> Array:
+    """Along the last axis but one. The last holds real parts, and imaginary ones if any."""
+    if x.shape[-1] not in (1, 2) or length < 1:
+        raise GraphError(f"cannot take a transform of length {length} of the shape {x.shape}")
+    half = length // 2 + 1
+    given = size_min(x.shape[-2], half if onesided and inverse else length)
+    terms = ops.arange(given)[:, None]
+    turns = terms * ops.arange(half if onesided and not inverse else length) % length
+    angles = turns.astype(np.float64) * (2 * math.pi if inverse else -2 * math.pi) / length
+    cos, sin = ops.cos(angles), ops.sin(angles)
+    if inverse:
+        # In half a spectrum, a term stands for its mirror image too.
+        copies = ops.where(2 * terms % length == 0, 1, 2) if onesided else 1
+        cos, sin = cos * copies / length, sin * copies / length
+    wide = widened(x[..., :given, :])
+    cos, sin = cos.astype(wide.dtype), sin.astype(wide.dtype)
+    real, imaginary = wide[..., 0] @ cos, wide[..., 0] @ sin
+    if x.shape[-1] == 2:
+        real, imaginary = real - wide[..., 1] @ sin, imaginary + wide[..., 1] @ cos
+    return ops.stack([real] if onesided and inverse else [real, imaginary], axis=-1).astype(x.dtype)
+
+
+@converter("DFT", since=20)
+def dft(
+    x: Array,
+    length: Lengths | None = None,
+    axis: Ints = (-2,),
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Array:
+    position = as_axis(axis[0], x.ndim)
+    size = x.shape[position]
+    (count,) = length or [2 * (size - 1) if inverse and onesided else size]
+    result = _transform(ops.moveaxis(x, position, -2), count, bool(inverse), bool(onesided))
+    return ops.moveaxis(result, -2, position)
+
+
+@converter("DFT", since=17, until=19)
+def dft_with_fixed_axis(
+    x: Array, length: Lengths | None = None, *, axis: int = 1, **kind: int
+) -> Array:
+    return dft(x, length, [axis], **kind)
+
+
+@converter("STFT", since=17)
+def stft(
+    x: Array,
+    step: Ints,
+    window: Array | None = None,
+    length: Ints | None = None,
+    *,
+    onesided: int = 1,
+) -> Array:
+    x = x[..., None] if x.ndim == 2 else x
+    (size,) = length or [x.shape[1] if window is None else window.shape[0]]
+    starts = ops.arange(0, x.shape[1] - size + 1, step[0])
+    frames = ops.take(x, starts[:, None] + ops.arange(size), axis=1)
+    if window is not None:
+        frames = frames * window[:, None]
+    return _transform(frames, size, False, bool(onesided))
+
+
+@converter("MelWeightMatrix", since=17)
+def mel_weights(
+    bands: Ints, length: Ints, rate: Ints, low: Floats, high: Floats, *, output_datatype: int = 1
+) -> Array:
+    lowest, highest = (math.log1p(hertz / 700) for (hertz,) in (low, high))
+    count = bands[0] + 2
+    hertz = 700 * ops.expm1(
+        lowest + ops.arange(count, dtype=np.float64) * (highest - lowest) / count
+    )
+    edges = (length[0] + 1) * hertz // rate[0]
+    left, centre, right = edges[:-2], edges[1:-1], edges[2:]
+    bins = ops.arange(length[0] // 2 + 1, dtype=np.float64)[:, None]
+    slope = ops.where(
+        bins < centre, (bins - left) / (centre - left), (right - bins) / (right - centre)
+    )
+    weights = ops.where(bins == centre, 1, ops.where((left < bins) & (bins < right), slope, 0))
+    return weights.astype(read_dtype(output_datatype))
