@@ -212,7 +212,7 @@ def _working(dtype: np.dtype) -> np.dtype:
 
 def _unit(word: Array, dtype: np.dtype) -> Array:
     """The top bits of a word as a fraction of 1, which `dtype` holds exactly."""
-    bits = finfo(dtype).nmant + 1
+    bits = 1 - round(math.log2(finfo(dtype).eps))
     whole = astype(word >> (64 - bits), int64 if bits > 31 else "int32")
     return astype(whole, _working(dtype)) * 2.0**-bits
 

@@ -433,7 +433,7 @@ same(close, "tensordot", "f32[n,3,4]", "f32[4,2,3]", axes=((1, 2), (2, 0)))
 for subscripts, *inputs in [
     ("bhqd,bhkd->bhqk", "f32[2,3,n,8]", "f32[2,1,n,8]"),
     ("...ii", "f32[2,n,n]"),
-    ("i,ij,jk->k", "f32[n]", "f32[n,6] constant", "f32[6,4]"),
+    ("i,ij,jk->k", "f32[n]", "f32[n,6]", "f32[6,4] constant"),
 ]:
     both(close, f"einsum,{subscripts}", lambda xp, *xs, s=subscripts: xp.einsum(s, *xs), *inputs)
 

@@ -125,6 +125,16 @@ def primitives_behind(value):
     return found
 
 
+TESTED_ELSEWHERE = {
+    # These arise from how a function is called: with sizes that vary, or on overlapping Tensors.
+    *("size_value", "strided_view", "update_strided"),
+    # Gradients, control flow, dynamic sizes and the runtime's operators have tests of their own.
+    *("alias", "fold", "stop_gradient", "unfold"),
+    *("define_size", "host_call", "parameter", "repeat", "scan", "transfer"),
+    "unsigned_bits",
+}
+
+
 def test_every_primitive_has_a_row():
     class Traced(Exception):
         pass
@@ -139,5 +149,4 @@ def test_every_primitive_has_a_row():
         with pytest.raises(Traced):
             mgrt.compile(record)(*case.arrays(SIZES[0]))
     defined = {name for name, primitive in primitives.items() if primitive.kind is not Kind.LEAF}
-    # These arise from how a function is called: with sizes that vary, or on overlapping Tensors.
-    assert defined - covered == {"size_value", "strided_view", "update_strided"}
+    assert defined - covered - TESTED_ELSEWHERE == set()

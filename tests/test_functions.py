@@ -119,6 +119,21 @@ IMAGE, WEIGHTS = np.ones((1, 4, 5), np.float32), np.ones((4, 4, 3), np.float32)
         (lambda: mgrt.pad(IMAGE, 1, "mirror"), "mode"),
         (lambda: mgrt.pad(IMAGE[:0], 1, "wrap"), "empty"),
         (lambda: mgrt.matmul(IMAGE, 2.0), "axis"),
+        (lambda: mgrt.asarray(IMAGE).reshape(-1, -1), "cannot reshape"),
+        (lambda: mgrt.asarray(IMAGE).reshape(2**62, 4, 5), "cannot reshape"),
+        (lambda: mgrt.asarray(IMAGE).transpose(0, 1, 1), "twice"),
+        (lambda: mgrt.cumulative_sum(IMAGE), "name the axis"),
+        (lambda: mgrt.diff(IMAGE, n=-1), "negative"),
+        (lambda: mgrt.repeat(IMAGE, [1, 1, -1, 1], axis=1), "negative"),
+        (lambda: mgrt.roll(IMAGE, (1, 2), axis=(0, 1, 2)), "cannot pair"),
+        (lambda: mgrt.searchsorted(IMAGE, 1), "vector"),
+        (lambda: mgrt.take_along_axis(IMAGE, [0]), "as many axes"),
+        (lambda: mgrt.tril([1]), "two axes"),
+        (lambda: mgrt.tensordot(IMAGE, WEIGHTS), "cannot contract"),
+        (lambda: mgrt.vecdot(IMAGE, WEIGHTS), "different lengths"),
+        (lambda: mgrt.einsum("ij", IMAGE), "do not suit"),
+        (lambda: mgrt.einsum("ijk->l", IMAGE), "no operand has"),
+        (lambda: mgrt.einsum("ijk,ijk", IMAGE, WEIGHTS), "sizes 5 and 3"),
         (lambda: nn.conv(IMAGE, WEIGHTS, groups=2), "groups"),
         (lambda: nn.conv(IMAGE, WEIGHTS, stride=0), "stride"),
         (lambda: nn.conv(IMAGE, WEIGHTS, padding=(1, 1)), "padding"),
@@ -131,3 +146,31 @@ IMAGE, WEIGHTS = np.ones((1, 4, 5), np.float32), np.ones((4, 4, 3), np.float32)
 def test_errors_name_their_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, w: nn.conv(x, w, w[0, :, 0]),
+        lambda x, w: nn.avg_pool(x, 2, padding=1, count_include_pad=False),
+        lambda x, w: x[0, 0] @ x[0].T,
+    ],
+)
+def test_an_eager_function_of_several_steps_allocates_only_its_result(call):
+    arrays = mgrt.asarray(IMAGE), mgrt.asarray(WEIGHTS)
+    call(*arrays)
+    before = mgrt.counters()["allocations"]
+    call(*arrays)
+    assert mgrt.counters()["allocations"] == before + 1
+
+
+def test_numbers_that_are_operands_compile_nothing_more():
+    def use(x, i):
+        return mgrt.stack([mgrt.take(x, i), i]).numpy().tolist()
+
+    x = mgrt.arange(10) * 2
+    use(x, 2)
+    before = mgrt.counters()["compilations"]
+    assert [use(x, i) for i in (3, 4)] == [[6, 3], [8, 4]]
+    assert mgrt.counters()["compilations"] == before
+    assert [mgrt.stack([x[0] > 0, one]).dtype for one in (True, 1)] == [mgrt.bool, mgrt.int64]

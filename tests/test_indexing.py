@@ -70,7 +70,9 @@ def test_a_prefix_of_a_table_has_the_size_that_was_asked_for():
     assert seen == [(True, 0), (True, 1)]
 
 
-@pytest.mark.parametrize("key", [3, s_[0, -5], s_[0, 0, 0, 0], [3], s_[[0], [4]], 1.5, X[0] > 0, s_[[0, 1], [0, 1, 2]]])
+@pytest.mark.parametrize(
+    "key", [3, s_[0, -5], s_[0, 0, 0, 0], [3], s_[[0], [4]], 1.5, X[0] > 0, s_[[0, 1], [0, 1, 2]]]
+)
 def test_bad_indices(key):
     with pytest.raises(IndexError):
         mgrt.asarray(X)[key]
@@ -105,3 +107,38 @@ def test_add_update(device):
         dst = mgrt.asarray([1.0, 2.0, 3.0], device=device)
         run(dst)
         assert dst.numpy().tolist() == [1, 3.5, 4.5]
+
+
+@pytest.mark.parametrize("value", [0, np.arange(5, dtype=np.int32)], ids=["scalar", "row"])
+def test_writing_through_a_mask_keeps_sizes_static(value):
+    def write(x):
+        x[x[..., 0] > 20] = value
+
+    def traced(x):
+        write(x)
+        assert not x.graph.sizes.symbols
+
+    expected, got = X.copy(), X.copy()
+    write(expected), mgrt.compile(traced)(got)
+    np.testing.assert_array_equal(got, expected)
+
+
+def test_an_eager_assignment_with_a_bad_index_writes_nothing():
+    x = mgrt.zeros(3)
+    with pytest.raises(IndexError, match="index 3"):
+        x[[1, 3]] = 1
+    assert not x.numpy().any()
+
+
+def test_assignment_reads_its_value_and_indices_before_it_writes(device):
+    x = mgrt.asarray([2, 0, 1], device=device)
+    x[x] = x[::-1]
+    assert x.numpy().tolist() == [0, 2, 1]
+
+
+@pytest.mark.parametrize("key", [0, [0], np.array([True, False])], ids=str)
+def test_a_number_must_fit_and_the_target_be_writable(key):
+    with pytest.raises(OverflowError):
+        mgrt.zeros(2, dtype=mgrt.uint8)[key] = 256
+    with pytest.raises(mgrt.GraphError, match="read-only"):
+        mgrt.broadcast_to(mgrt.zeros(1), 2)[key] = 1

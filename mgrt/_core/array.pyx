@@ -166,12 +166,15 @@ cdef class Array:
     def T(self):
         """A view with the axes in reverse order."""
         view = PERMUTED.function(self, None)
-        return PERMUTE_DIMS.function(self, range(self.ndim)[::-1]) if view is None else view
+        return PERMUTE_DIMS.function(self, None) if view is None else view
 
     @property
     def mT(self):
         """A view with the last two axes exchanged."""
         return MATRIX_TRANSPOSE.function(self)
+
+    def __complex__(self):
+        return complex(float(self))
 
     def __len__(self):
         if self.ndim == 0:

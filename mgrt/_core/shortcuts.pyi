@@ -9,9 +9,10 @@ from mgrt._core.tensor import Tensor
 class Fused:
     """A function with one array for a result, which runs on Tensors as one cached program.
 
-    Tensors and Python floats are the program's operands. Any other argument is part of its key, so
-    an int should be something like an axis, which takes few values. A call that is traced, or has
-    an argument that can be neither, goes to the function itself.
+    Tensors and Python floats are the program's operands, and so are ints and bools where the
+    parameter is annotated as an array or a float. Any other argument is part of the program's key,
+    so it should take few values, as an axis does. A call that is traced, or has an argument that
+    can be neither, goes to the function itself.
     """
 
     name: Final[str]

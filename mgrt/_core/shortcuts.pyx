@@ -15,6 +15,7 @@ from mgrt._core.tensor cimport Tensor, new_tensor, new_view
 from mgrt._core.vectorcall cimport call_by_vector, enable_vectorcall, positional_count
 
 from functools import update_wrapper
+from inspect import CO_VARARGS
 
 cdef extern from "Python.h":
     object forward "PyObject_Vectorcall" (object, PyObject**, size_t, PyObject*)
@@ -27,23 +28,36 @@ cdef extern from *:
 
 cnp.import_array()
 
+cdef tuple NUMERIC = ("Array", "ArrayLike", "float")
+
 
 @cython.final
 cdef class Fused:
     """A function with one array for a result, which runs on Tensors as one cached program.
 
-    Tensors and Python floats are the program's operands. Any other argument is part of its key, so
-    an int should be something like an axis, which takes few values. A call that is traced, or has
-    an argument that can be neither, goes to the function itself.
+    Tensors and Python floats are the program's operands, and so are ints and bools where the
+    parameter is annotated as an array or a float. Any other argument is part of the program's key,
+    so it should take few values, as an axis does. A call that is traced, or has an argument that
+    can be neither, goes to the function itself.
     """
 
     cdef void* vectorcall
     cdef object function
     cdef readonly str name
+    cdef tuple positional  # the names of the parameters, ending with that of `*arguments`
+    cdef frozenset numeric  # those that take numbers as operands
     cdef dict __dict__
 
     def __init__(self, function):
         self.function, self.name = function, function.__name__.lstrip("_")
+        code = function.__code__
+        rest = code.co_argcount + code.co_kwonlyargcount
+        self.positional = code.co_varnames[: code.co_argcount] + (
+            code.co_varnames[rest] if code.co_flags & CO_VARARGS else None,
+        )
+        self.numeric = frozenset(
+            [name for name, kind in function.__annotations__.items() if kind in NUMERIC]
+        )
         update_wrapper(self, function)
         enable_vectorcall(self, &self.vectorcall, _call_fused)
 
@@ -64,8 +78,15 @@ cdef class Fused:
         return self.function(*values[:first], **dict(zip(names, values[first:])))
 
 
-cdef inline bint _is_operand(object value) noexcept:
-    return type(value) is Tensor or type(value) is float
+cdef inline bint _is_operand(
+    Fused fused, object value, Py_ssize_t position, Py_ssize_t count, tuple names
+) except -1:
+    """Whether one of `count` arguments, of which the last have `names`, is an operand."""
+    if type(value) is not int and type(value) is not bool:
+        return type(value) is Tensor or type(value) is float
+    if position >= count - len(names):
+        return names[position - count] in fused.numeric
+    return fused.positional[min(position, len(fused.positional) - 1)] in fused.numeric
 
 
 cdef bint _is_fixed(object value) except -1:
@@ -92,7 +113,7 @@ cdef object _call_fused(PyObject* callable, PyObject** arguments, size_t flags, 
     cdef bint has_tensor = False, fits = current_graph() is None
     for position in range(count):
         has_tensor |= type(<object>arguments[position]) is Tensor
-        if _is_operand(<object>arguments[position]):
+        if _is_operand(<Fused>callable, <object>arguments[position], position, count, names):
             operand_count += 1
         else:
             fits = fits and _is_fixed(<object>arguments[position])
@@ -102,7 +123,7 @@ cdef object _call_fused(PyObject* callable, PyObject** arguments, size_t flags, 
     _place(key, 0, names)
     operand_count = 0
     for position in range(count):
-        if _is_operand(<object>arguments[position]):
+        if _is_operand(<Fused>callable, <object>arguments[position], position, count, names):
             _place(operands, operand_count, <object>arguments[position])
             _place(key, 1 + position, Ellipsis)
             operand_count += 1

@@ -13,7 +13,7 @@ from mgrt.ops import statistics
 from mgrt.ops.arguments import Array, ArrayLike, Axes, as_array, at_least, fused, same_size
 from mgrt.ops.dtypes import astype, widened
 from mgrt.ops.manipulation import reshape
-from mgrt.ops.primitives.elementwise import exp, log, maximum, reciprocal, sqrt, square
+from mgrt.ops.primitives.elementwise import exp, log1p, maximum, reciprocal, sqrt, square, where
 from mgrt.ops.statistics import mean, sorted_axes
 
 
@@ -47,7 +47,11 @@ def softmax(x: ArrayLike, /, axis: Axes = -1) -> Array:
 
 def _log_softmax(x: Var, axes: tuple[int, ...]) -> Array:
     shifted = _below_largest(x, axes)
-    return narrowed(shifted - log(statistics.sum(exp(shifted), axis=axes, keepdims=True)), x)
+    # The largest term is 1. Leaving it out of the sum keeps a result near zero accurate.
+    peaks = shifted == 0
+    ties = statistics.sum(peaks, axis=axes, keepdims=True, dtype=shifted.dtype) - 1
+    rest = statistics.sum(where(peaks, 0, exp(shifted)), axis=axes, keepdims=True)
+    return narrowed(shifted - log1p(rest + ties), x)
 
 
 def _log_softmax_vjp(g: Var, x: Var, y: Var, axes: tuple[int, ...]) -> Array:

@@ -29,7 +29,6 @@ from mgrt.ops.creation import (
 from mgrt.ops.cumulative import cumulative_prod, cumulative_sum, diff
 from mgrt.ops.dtypes import (
     astype,
-    bfloat16,
     can_cast,
     finfo,
     float16,
@@ -188,7 +187,6 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
-    "bfloat16",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",

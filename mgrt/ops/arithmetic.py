@@ -24,7 +24,7 @@ def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Array
 
 def nextafter(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The float that is next to x1 in the direction of x2."""
-    return next_after[promote_to_float(type_of(x1), type_of(x2))](x1, x2)
+    return next_after[promote_to_float(type_of(x1), type_of(x2)).name](x1, x2)
 
 
 def real(x: ArrayLike, /) -> Array:

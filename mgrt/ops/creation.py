@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ from mgrt._core.guards import Size, as_size, size_max
 from mgrt._core.node import as_node
 from mgrt._core.primitive import Composite
 from mgrt._core.tensor import Tensor, from_numpy
-from mgrt._core.var import Var, current_graph
+from mgrt._core.var import Var, current_graph, graph_of
 from mgrt.kernel.scalar import is_float
 from mgrt.ops.arguments import (
     Array,
@@ -34,7 +35,7 @@ from mgrt.ops.arguments import (
     replaced,
     type_of,
 )
-from mgrt.ops.dtypes import astype, float64, int64
+from mgrt.ops.dtypes import astype, bool_, float64, int64
 from mgrt.ops.manipulation import broadcast_to, reshape, stack
 from mgrt.ops.primitives.checks import refusal
 from mgrt.ops.primitives.control import dynamic_size
@@ -151,8 +152,11 @@ def empty_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = Non
 
 
 def outline(shape: ShapeLike, device: Device) -> Array:
-    """An array that only has a shape and a node, for `positions` to number."""
-    return broadcast_to(converted(False, promote(bool), device), shape)
+    """An array that only has a shape and a node, which is how a cached program is given sizes."""
+    shape = as_shape(shape)
+    if graph_of(shape) is None and not isinstance(device, Graph):
+        return tensor.empty((), bool_, device)._broadcast(tuple(map(int, shape)))
+    return broadcast_to(converted(False, bool_, device), shape)
 
 
 def _arange(outline: Var, start: Var, step: Var, dtype: np.dtype) -> Array:
@@ -226,6 +230,11 @@ def linspace(
     return _LINSPACE.apply((outline(num, device), start, stop), attributes)
 
 
+def _offset(k: ArrayLike) -> ArrayLike:
+    """A diagonal's offset within int64. Those further out miss every matrix all the same."""
+    return max(min(k, sys.maxsize), -sys.maxsize) if type(k) is int else k
+
+
 def _eye(outline: Var, k: Var, dtype: np.dtype) -> Array:
     row, column = (positions.apply((outline,), (axis,)) for axis in (0, 1))
     return astype(column - row == k, dtype)
@@ -245,7 +254,7 @@ def eye(
 ) -> Array:
     """A matrix with ones on the diagonal that is `k` above the main one, and zeros elsewhere."""
     shape = as_shape((n_rows, n_rows if n_cols is None else n_cols))
-    return _EYE.apply((outline(shape, device), k), (_creation_dtype(dtype, 0.0),))
+    return _EYE.apply((outline(shape, device), _offset(k)), (_creation_dtype(dtype, 0.0),))
 
 
 def _triangle(x: Var, k: Var, upper: bool) -> Array:
@@ -260,12 +269,12 @@ _TRIANGLE = Composite("triangle", _triangle)
 
 def tril(x: ArrayLike, /, *, k: ArrayLike = 0) -> Array:
     """Each matrix with zeros above the diagonal that is `k` above the main one."""
-    return _TRIANGLE.apply((as_array(x), k), (False,))
+    return _TRIANGLE.apply((as_array(x), _offset(k)), (False,))
 
 
 def triu(x: ArrayLike, /, *, k: ArrayLike = 0) -> Array:
     """Each matrix with zeros below the diagonal that is `k` above the main one."""
-    return _TRIANGLE.apply((as_array(x), k), (True,))
+    return _TRIANGLE.apply((as_array(x), _offset(k)), (True,))
 
 
 def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Array, ...]:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from mgrt._core.dtypes import as_dtype
+from mgrt._core.dtypes import as_dtype, is_bfloat16
 from mgrt._core.env import env
 from mgrt._core.node import CompNode
 from mgrt._core.primitive import cast
 from mgrt._core.tensor import Tensor
-from mgrt.kernel.scalar import HALVES, is_float
+from mgrt.kernel.scalar import is_float, is_half
 from mgrt.ops.arguments import Array, ArrayLike, Device, DTypeLike, as_array, converted, type_of
 from mgrt.ops.primitives.promotion import promote
 
@@ -20,7 +20,6 @@ bool_ = np.dtype("bool")
 int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 float16, float32, float64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
-bfloat16 = np.dtype(ml_dtypes.bfloat16)
 
 
 def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Device = None) -> Array:
@@ -33,12 +32,12 @@ def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Devi
 
 def widened(x: Array) -> Array:
     """`x` with half types as float32, for work that should round only once, at its end."""
-    return astype(x, float32) if x.dtype in HALVES else x
+    return astype(x, float32) if is_half(x.dtype) else x
 
 
 def boosted(dtype: np.dtype) -> np.dtype:
     """The dtype in which to return what would have `dtype`, given `env.precision_boost`."""
-    return float32 if dtype in HALVES and getattr(env, "precision_boost", False) else dtype
+    return float32 if is_half(dtype) and getattr(env, "precision_boost", False) else dtype
 
 
 def result_type(*arrays_and_dtypes: Any) -> np.dtype:
@@ -80,9 +79,24 @@ def isdtype(dtype: DTypeLike, kind: Any) -> bool:
     return ("f" if is_float(dtype) else dtype.kind) in _KINDS[kind]
 
 
-def finfo(type: Any, /) -> np.finfo:
+class FloatInfo(NamedTuple):
+    """The limits of a floating-point dtype. They are Python numbers, and so are weak."""
+
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: np.dtype
+
+
+def finfo(type: Any, /) -> FloatInfo:
     """The limits of a floating-point dtype, or of an array's."""
-    return ml_dtypes.finfo(result_type(type))
+    # NumPy does not know bfloat16, and the package that does is slow to import.
+    dtype = result_type(type)
+    limits = (import_module("ml_dtypes") if is_bfloat16(dtype) else np).finfo(dtype)
+    eps, most, smallest = map(float, (limits.eps, limits.max, limits.smallest_normal))
+    return FloatInfo(limits.bits, eps, most, -most, smallest, dtype)
 
 
 def iinfo(type: Any, /) -> np.iinfo:

@@ -23,14 +23,14 @@ from mgrt.ops.arguments import (
     fused,
     replaced,
 )
-from mgrt.ops.creation import arange, outline, zeros
+from mgrt.ops.creation import arange, outline
 from mgrt.ops.cumulative import cumulative_sum, diff
-from mgrt.ops.dtypes import bool_, int64
+from mgrt.ops.dtypes import bool_, int16, int64
 from mgrt.ops.manipulation import broadcast_to, narrow, repeated, reshape, take
 from mgrt.ops.padding import pad
 from mgrt.ops.primitives.checks import refusal
+from mgrt.ops.primitives.compaction import CHUNK, compact
 from mgrt.ops.primitives.control import dynamic_size
-from mgrt.ops.primitives.elementwise import where
 from mgrt.ops.selection import scatter
 from mgrt.ops.sorting import argsort, searchsorted, sort
 
@@ -38,11 +38,11 @@ from mgrt.ops.sorting import argsort, searchsorted, sort
 @fused
 def _first_positions(mask: Array, result: Array) -> Array:
     """Where the true elements of a vector are. `result` is an outline with their number."""
-    (count,), device = result.shape, device_of(mask)
-    # Each true element goes to its rank. The others all go to place 0, which is dropped.
-    places = where(mask, cumulative_sum(mask), 0)
-    found = zeros(count + 1, dtype=int64, device=device)
-    return narrow(scatter(found, places, arange(mask.shape[0], device=device), 0), 0, 1, count)
+    length = mask.shape[0]
+    chunks = length // CHUNK + 1
+    padded = pad(mask, (0, chunks * CHUNK - length))
+    counts = statistics.sum(reshape(padded, (chunks, CHUNK)), axis=1, dtype=int16)
+    return compact.apply((mask, cumulative_sum(counts, include_initial=True)), result.shape)
 
 
 def flat_nonzero(x: Array) -> Array:

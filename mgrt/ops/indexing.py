@@ -22,6 +22,7 @@ from mgrt.ops.arguments import (
     ArrayLike,
     as_array,
     converted,
+    copied,
     device_of,
     fused,
     is_always,
@@ -51,6 +52,8 @@ class _Selection(NamedTuple):
     def indices(self) -> list[Array]:
         """Integers for each array. Those for a mask number all the elements that it covers."""
         found = [flat_nonzero(each) if _is_mask(each) else each for each in self.arrays]
+        if len(found) == 1:
+            return found
         shapes = [each.shape for each in found]
         try:
             broadcast_shapes(*shapes)
@@ -80,12 +83,13 @@ def setitem(x: Array, key: Any, value: ArrayLike) -> None:
     if not arrays:
         view._assign(_trimmed(value, view.ndim))
         return
-    widths = selection.widths
+    # A program cannot write to one operand and read another in the same memory, hence the copies.
+    value, widths = copied(value), selection.widths
     after = view.ndim - first - sum(widths)
     # A value that is the same for all that a mask selects needs no count of them.
     uniform = value.ndim <= after or value.dims[-after - 1] == 1
     if uniform and len(arrays) == 1 and _is_mask(arrays[0]) and 0 not in arrays[0].dims:
-        _write_masked(view, first, arrays[0], value)
+        _write_masked(view, first, copied(arrays[0]) if _is_mask(view) else arrays[0], value)
     else:
         # Found apart, so that a bad index raises before anything is written.
         flat = _flat(view, first, widths, *selection.indices())
@@ -138,6 +142,10 @@ def _trimmed(value: Array, ndim: int) -> Array:
 
 
 def _select(x: Array, items: list[Any]) -> _Selection:
+    if len(items) == 1 and _is_array(key := items[0]) and 0 < _width(key) <= x.ndim:
+        if _is_mask(key):
+            _check_mask(key.shape, x.shape[: key.ndim])
+        return _Selection(x, 0, [as_array(key, device_of(x))])
     view, gathers = _basic_view(x, items)
     if not gathers:
         return _Selection(view, 0, [])

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from mgrt._core.dtypes import DTYPES
+from mgrt._core.dtypes import NAMES, as_dtype
 from mgrt._core.env import env
 from mgrt._core.errors import DeviceError
 from mgrt._core.node import CompNode
 from mgrt.ops.arguments import Device
-from mgrt.ops.dtypes import bfloat16, float16, int64, isdtype
+from mgrt.ops.dtypes import int64, isdtype
 
 
 class Inspection:
@@ -42,5 +42,5 @@ class Inspection:
 
     def dtypes(self, *, device: Device = None, kind: Any = None) -> dict[str, np.dtype]:
         """The standard's dtypes of a kind, by name. The standard has no half types."""
-        standard = (dtype for dtype in DTYPES if dtype not in (float16, bfloat16))
+        standard = (as_dtype(name) for name in NAMES if not name.endswith("float16"))
         return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}

@@ -55,12 +55,13 @@ def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> A
     return result
 
 
-def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Array:
-    """A view whose axis `i` is axis `axes[i]` of `x`."""
+def permute_dims(x: ArrayLike, /, axes: Sequence[int] | None) -> Array:
+    """A view whose axis `i` is axis `axes[i]` of `x`. None reverses them."""
     if (view := permuted(x, axes)) is not None:
         return view
     x = as_array(x)
-    return views.transpose.apply((x,), (as_axes(axes, x.ndim),))
+    order = as_axes(axes, x.ndim)
+    return views.transpose.apply((x,), (order[::-1] if axes is None else order,))
 
 
 def matrix_transpose(x: ArrayLike, /) -> Array:
