@@ -145,3 +145,38 @@ def test_the_disk_cache_is_used_and_survives_damage(tmp_path):
         assert built_by(run) == 0
     with mgrt.env.override(cache_dir=entry):
         assert built_by(run) == 1
+
+
+def test_a_partial_write_touches_only_its_part(device):
+    state, expected = mgrt.zeros((300, 7), device=device), np.zeros((300, 7), np.float32)
+
+    @mgrt.compile
+    def record(row, values):
+        state[row, 1::2] = values
+
+    for row in (3, 299, 0, -2):
+        expected[row, 1::2] = values = floats(3)
+        record(row, values)
+    np.testing.assert_array_equal(state.numpy(), expected)
+    assert record.executable(5, floats(3)).memory_plan(5, (3,)).nbytes == 0
+
+
+def test_a_scatter_in_place_changes_nothing_if_an_index_is_bad(device):
+    state = mgrt.zeros(1000, device=device)
+
+    @mgrt.compile
+    def mark(indices):
+        state[indices] = 1.0
+
+    mark(np.array([4, -1]))
+    with pytest.raises(IndexError):
+        mark(np.array([7, 1000]))
+    assert np.flatnonzero(state.numpy()).tolist() == [4, 999]
+
+
+@pytest.mark.parametrize("lengths", [(1500, 3, 700), (2, 2000, 2)])
+def test_long_rows_are_joined_part_by_part(lengths):
+    join = mgrt.compile(lambda *parts: mgrt.pad(mgrt.concat(parts, axis=1), (1, 2)) * 2)
+    for extra in (0, 9):
+        parts = [floats(2, length + extra) for length in lengths]
+        np.testing.assert_array_equal(join(*parts), np.pad(np.concatenate(parts, 1), (1, 2)) * 2)

@@ -19,7 +19,7 @@ from mgrt.kernel import Dim, Index, scalar
 from mgrt.kernel.bodies import ErrorMaker
 from mgrt.kernel.loops import Nest, Store, factors, row_major, stride
 from mgrt.kernel.procedures import Array, Result, routine
-from mgrt.kernel.routines import out_of_range
+from mgrt.kernel.routines import IN_PLACE, out_of_range
 from mgrt.kernel.scalar import Buffer, Scalar
 
 
@@ -74,7 +74,8 @@ class Lowering(Reader):
         placed = ((x, self.placement(x)) for x in node.inputs)
         operands = [Array(place.buffer, x.dims, place.strides) for x, place in placed]
         result = Result(buffer, node.dims, strides, check)
-        return routine(node.primitive.body, result, operands, node.attributes)
+        body = node.primitive.body
+        return routine(body, result, operands, node.attributes, body in IN_PLACE)
 
     def lower_fused(self, group: Group) -> Nest:
         self.values = {}

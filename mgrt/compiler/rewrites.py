@@ -67,11 +67,13 @@ def contract_multiply_add(node: Node, is_private: Callable[[Node], bool]) -> Ite
 def multiply_bytes(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:
     """A product widens its operands as it loads them, so it reads bytes in place of their casts."""
     if node.primitive in (matmul, convolution) and node.dtype == scalar.INT32:
-        node.inputs = [
-            x.inputs[0] if x.primitive is cast and x.inputs[0].dtype in ("u1", "i1") else x
-            for x in node.inputs
-        ]
+        node.inputs = [x.inputs[0] if _widens_bytes(x) else x for x in node.inputs]
     yield from ()
+
+
+def _widens_bytes(node: Node) -> bool:
+    is_cast = node.primitive is cast and node.dtype == scalar.INT32
+    return is_cast and node.inputs[0].dtype in ("u1", "i1")
 
 
 def look_up_one_hot(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:

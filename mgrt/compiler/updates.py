@@ -6,6 +6,7 @@ from mgrt.compiler.lowering import Placement
 from mgrt.kernel import Index, scalar
 from mgrt.kernel.loops import Nest, Store, index_over
 from mgrt.kernel.normal_form import with_buffers
+from mgrt.kernel.pieces import without_idle_points
 from mgrt.kernel.scalar import Buffer
 
 
@@ -35,7 +36,9 @@ def write_back(nests: list[Nest], updates: list[tuple[Placement, Placement, Inde
             value = scalar.load(new.buffer, new.position(index))
             copies.append(Nest(axes, (Store(old.buffer, old.position(index), value),)))
     moved = [
-        nest if forwarded.keys().isdisjoint(nest.buffers) else with_buffers(nest, forwarded)
+        nest
+        if forwarded.keys().isdisjoint(nest.buffers)
+        else without_idle_points(with_buffers(nest, forwarded))
         for nest in nests
     ]
     return moved + copies

@@ -144,13 +144,19 @@ def routine(
     result: Result,
     operands: Sequence[Array],
     attributes: tuple[Any, ...],
+    in_place: bool,
 ) -> Nest:
-    """The one nest that stands for `body(result, *operands, *attributes)` until `expand`."""
+    """The one nest that stands for `body(result, *operands, *attributes)` until `expand`.
+
+    `in_place` says that the result may take the first operand's buffer.
+    """
     # With a computed offset, a load may read anywhere in its buffer.
     anywhere = scalar.const(0, INT64)
     uses = [
         scalar.node("load", x.buffer.dtype, (anywhere,), Address(x.buffer, 0, ())) for x in operands
     ]
+    if in_place and operands[0].strides == result.strides:
+        uses[0] = scalar.node("load", uses[0].dtype, (), uses[0].attribute)
     layouts = tuple((array.dims, array.strides) for array in (result, *operands))
     args = (scalar.checked(anywhere, result.check), *uses)
     root = scalar.node("routine", result.buffer.dtype, args, (body, layouts, attributes))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Literal
 
 import numpy as np
@@ -105,27 +106,29 @@ def scatter(
             new = scalar.cast(combined, new.dtype)
         code.write(result, target, new)
 
-    def visit(source: list[Position]) -> None:
-        if len(source) < len(indices.dims):
-            with code.over(0, indices.dims[len(source)]) as i:
-                visit([*source, i])
-            return
-        length = x.dims[axis]
-        position = code.variable(result.checked(wrapped(indices(*source), length), length))
-        if not has_runs:
-            apply(list(others), source, position)
-            return
-        first = others[-1] * SCATTER_RUN
-        with code.over(first, minimum(first + SCATTER_RUN, x.dims[-1])) as last:
-            apply([*others[:-1], last], source, position)
+    @contextmanager
+    def each_index() -> Iterator[tuple[list[Position], Scalar]]:
+        with ExitStack() as loops:
+            source: list[Position] = [loops.enter_context(code.over(0, n)) for n in indices.dims]
+            yield source, code.variable(wrapped(indices(*source), x.dims[axis]))
 
-    with code.when(scalar.inside([x.dims[axis] - 1])):
-        visit([])
+    # All the indices are checked first, so that a bad one leaves a buffer in place as it was.
+    valid = code.variable(scalar.inside([x.dims[axis] - 1]))
+    with each_index() as (_, position):
+        code.let(valid, valid & scalar.equal(result.checked(position, x.dims[axis]), position))
+    with code.when(valid), each_index() as (source, position):
+        if has_runs:
+            first = others[-1] * SCATTER_RUN
+            with code.over(first, minimum(first + SCATTER_RUN, x.dims[-1])) as last:
+                apply([*others[:-1], last], source, position)
+        else:
+            apply(list(others), source, position)
     work = 32 * product(indices.dims) * (SCATTER_RUN if has_runs else 1)
-    return [
-        _fill(result, everything, x(*everything)),
-        code.nest(variables_in(others), result, work),
-    ]
+    copy = [] if result.buffer is x.buffer else [_fill(result, everything, x(*everything))]
+    return [*copy, code.nest(variables_in(others), result, work)]
+
+
+IN_PLACE = {scatter}  # the routines whose result may take their first operand's buffer
 
 
 def _sort_key(x: Scalar) -> Scalar:

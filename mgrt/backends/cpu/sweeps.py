@@ -12,20 +12,27 @@ from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import Nest, Store, factors, row_major, stride, typical
 from mgrt.kernel.normal_form import contiguous_runs
 from mgrt.kernel.packing import is_packable_now, pack
+from mgrt.kernel.pieces import cut_at_guards
 from mgrt.kernel.procedures import statements
 from mgrt.kernel.scalar import Buffer, Scalar
 
 UNROLLED_OPERATIONS = 2400  # in one trip; past this, unrolling only costs time to compile
 CHUNK = 1 << 15  # terms of a long reduction in one task
 FEW_RESULTS = 16
+LONG_ROW = 1024  # masking each part of a join out of a row this long costs more than a kernel
+MAX_PIECES = 8
 MAX_WINDOW = 11  # a window this wide is unrolled, so that neighbouring points share loads
 
 
 def prepare(nest: Nest) -> list[Nest]:
     """Lay a constant factor out along the axis that its partner's vectors will follow.
 
-    Without one, a long reduction is cut up for threads.
+    Without one, a long reduction is cut up for threads, and a long row where its parts join.
     """
+    if nest.axes and not nest.reductions and statements(nest) is None:
+        length = extent_of(nest.axes[-1])
+        is_long = not isinstance(length, int) or length >= LONG_ROW
+        return cut_at_guards(nest, nest.axes[-1], MAX_PIECES) if is_long else [nest]
     if len(nest.reductions) != 1 or (pair := factors(nest.reductions[0])) is None:
         return _in_chunks(nest)
     inputs, weights = pair
