@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from mgrt import ops as _ops
+from mgrt._core import dtypes as _dtypes
 from mgrt._core import hooks as _hooks
 from mgrt._core.counters import snapshot as counters
 from mgrt._core.env import env
@@ -17,15 +18,20 @@ from mgrt._core.executable import Executable
 from mgrt._core.node import CompNode
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var
+from mgrt.loading import load
 from mgrt.ops import *  # noqa: F403
 from mgrt.transforms.captures import constant
 from mgrt.transforms.compiled import compile
-from mgrt.transforms.control import cond
+from mgrt.transforms.control import cond, switch
+from mgrt.transforms.differentiation import checkpoint, grad, stop_gradient, value_and_grad, vjp
 from mgrt.transforms.explicit import Graph
+from mgrt.transforms.loops import scan, while_loop
+from mgrt.transforms.plans import write_plan
 
 if _TYPE_CHECKING:
-    from mgrt import nn, onnx
-    from mgrt.onnx import load
+    from mgrt import debug, nn, onnx, random  # noqa: F401
+
+_SUBMODULES = ("debug", "nn", "onnx", "random")
 
 __all__ = [
     "CompNode",
@@ -38,27 +44,42 @@ __all__ = [
     "OutOfMemoryError",
     "Tensor",
     "Var",
+    "bfloat16",  # noqa: F405
+    "checkpoint",
     "compile",
     "cond",
     "constant",
     "counters",
     "env",
+    "grad",
     "load",
-    "nn",
-    "onnx",
+    "scan",
+    "stop_gradient",
+    "switch",
+    "value_and_grad",
+    "vjp",
+    "while_loop",
+    "write_plan",
 ]
 __all__ += _ops.__all__
 
-_hooks.install(compile="mgrt.transforms.tracing:compile_function")
+_hooks.install(
+    compile="mgrt.transforms.tracing:compile_function",
+    reduce="mgrt.transforms.files.saving:reduce",
+    save="mgrt.transforms.files.saving:save",
+    to_dot="mgrt.transforms.describing:to_dot",
+    to_json="mgrt.transforms.describing:to_json",
+    to_text="mgrt.transforms.describing:to_text",
+)
 
 
 def __getattr__(name: str) -> _Any:
-    if name in ("nn", "onnx"):
+    if name in _SUBMODULES:
         return _import_module(f"mgrt.{name}")
-    if name == "load":
-        return _import_module("mgrt.onnx").load
+    if name == "bfloat16":  # the package that defines it is slow to import
+        return _dtypes.bfloat16()
     raise AttributeError(f"module 'mgrt' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, *_SUBMODULES]

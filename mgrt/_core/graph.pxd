@@ -15,7 +15,15 @@ cdef class Value:
     cdef readonly object dtype
     cdef readonly Operator op
     cdef readonly int index           # its position in `op.outputs`
-    cdef object given_name
+    cdef public bint checkpoint       # recomputation may start from it
+    cdef readonly object given_name   # None if it goes by its operator's
+
+
+cdef class Scope:
+    # What the `with` blocks around an insertion said. Immutable, and shared by its operators.
+    cdef readonly object priority     # an int, or None if none was asked for
+    cdef readonly tuple trackers      # outermost first
+    cdef readonly Operator forward    # the operator whose gradient is being built, or None
 
 
 cdef class Block:
@@ -38,7 +46,9 @@ cdef class Operator:
     cdef readonly Graph graph
     cdef readonly Block block         # None at the top level, and for every input and constant
     cdef readonly tuple assumptions   # Dims taken to be at least 0 for want of hints
-    cdef object code                  # the user's code that inserted it, or None
+    cdef readonly tuple dependencies  # of Value: computed whenever it is. They may be newer.
+    cdef readonly Scope scope
+    cdef object code                  # the user's code that inserted it, or its place, or None
     cdef int instruction              # a byte offset in `code`
 
 
@@ -48,9 +58,11 @@ cdef class Graph:
     cdef readonly Block block         # where operators are being inserted
     cdef readonly list operators      # those of the top level, in insertion order
     cdef public object device         # the node that it will run on, if that is known
-    cdef public Operator replaying    # the operator whose source line new ones take, or None
+    cdef public Operator replaying    # the operator whose source line and scope new ones take
+    cdef public object on_insert      # None, or called with each top-level operator; may refuse it
     cdef public bint finished         # its trace is over, so its Vars are of no more use
     cdef dict inserted
+    cdef dict scopes                  # thread id -> Scope, for the threads that are in one
     cdef dict literals                # (number, dtype) -> Value
     cdef long next_id
     cdef long epoch                   # changes whenever a view may need to be derived again
@@ -58,6 +70,9 @@ cdef class Graph:
 
     # Returns the outputs of an equal operator if there is one; a bad shape raises GraphError.
     cpdef tuple insert(self, object primitive, tuple inputs, tuple attributes)
+
+    cdef Operator check(self, tuple key, object primitive, tuple inputs, tuple attributes)
+    cdef Scope scope(self)
 
     # The parts of `insert`, for callers that know the result's type: a list of (dims, dtype).
     cdef Operator find(self, tuple key)

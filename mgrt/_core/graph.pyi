@@ -3,7 +3,7 @@
 """Graphs of operators over immutable values, checked and de-duplicated as they are inserted."""
 
 from contextlib import contextmanager
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import SizeContext
@@ -39,8 +39,27 @@ class Value:
     dtype: Final[Any]
     op: Final[Operator]
     index: Final[int]
+    checkpoint: bool
+    given_name: Final[Any]
 
     def __repr__(self): ...
+    @property
+    def graph(self) -> Graph:
+        """The graph that it belongs to."""
+
+class Scope:
+    """The priority and the tags that operators get."""
+
+    priority: Final[Any]
+    trackers: Final[tuple[Any, ...]]
+    forward: Final[Operator]
+
+    def __init__(
+        self,
+        priority: int | None = None,
+        trackers: tuple[Any, ...] = (),
+        forward: Operator | None = None,
+    ): ...
 
 class Operator:
     """One use of a primitive."""
@@ -53,6 +72,20 @@ class Operator:
     graph: Final[Graph]
     block: Final[Block]
     assumptions: Final[tuple[Any, ...]]
+    dependencies: Final[tuple[Any, ...]]
+    scope: Final[Scope]
+
+    @property
+    def priority(self) -> int:
+        """Among the operators that are ready, the smallest runs first."""
+
+    @property
+    def trackers(self) -> tuple[Any, ...]:
+        """The tags of the `tracker` scopes that it was inserted in, outermost first."""
+
+    @property
+    def forward(self) -> Operator | None:
+        """The operator that it helps to differentiate, if it is a part of a gradient."""
 
     @property
     def name(self) -> str:
@@ -61,6 +94,12 @@ class Operator:
     @property
     def location(self) -> str | None:
         """The "file:line" of the user's code that inserted it."""
+
+    def describe(self) -> str:
+        """Its name, source line and tags, for a message."""
+
+    def to_json(self) -> str:
+        """It as JSON, in the form that `Graph.to_json` gives operators."""
 
     def __repr__(self): ...
 
@@ -76,6 +115,14 @@ class Block:
     def close(self, results) -> tuple[Any, ...]:
         """Sets the results. Returns the outer values that it reads, other than constants."""
 
+class Origin(NamedTuple):
+    """Where a var comes from."""
+
+    operator: Operator
+    trackers: tuple
+    location: str | None
+    forward: Operator | None
+
 class Graph:
     """Operators in the order of their insertion, so that each comes after its inputs."""
 
@@ -85,6 +132,7 @@ class Graph:
     operators: Final[list[Any]]
     device: Any
     replaying: Operator
+    on_insert: Any
     finished: bool
 
     def __init__(self, sizes: SizeContext | None = None): ...
@@ -93,9 +141,26 @@ class Graph:
     ) -> tuple[Any, ...]:
         """The outputs of `primitive` on `inputs`."""
 
+    def insert_unique(
+        self, primitive, inputs: tuple[Any, ...], attributes: tuple[Any, ...] = ()
+    ) -> Operator:
+        """Inserts an operator that is never merged with an equal one."""
+
     def check_visible(self, value: Value) -> int: ...
     def add_input(self, dims: tuple[Any, ...], dtype) -> Value:
         """A value that comes from outside at each run."""
+
+    def restore(
+        self,
+        primitive,
+        inputs: tuple[Any, ...],
+        attributes: tuple[Any, ...],
+        types: list[Any],
+        assumptions: tuple[Any, ...],
+        location: str | None,
+        scope: Scope,
+    ) -> Operator:
+        """Appends an operator as a file describes it. It is checked only when it is replayed."""
 
     def add_constant(self, constant: object) -> Value:
         """The value of a `Constant`."""
@@ -109,6 +174,31 @@ class Graph:
     def capture(self, array):
         """The Var for an array from outside. A bare graph takes only NumPy's, as constants."""
 
+    @contextmanager
+    def _within(self, inner: Scope): ...
+    def priority(self, priority: int):
+        """A scope for this thread. Among ready operators, the smallest number runs first."""
+
+    def tracker(self, tag: object):
+        """A scope for this thread, whose operators carry `tag`, as do their errors."""
+
+    def gradient_of(self, forward: Operator):
+        """A scope for this thread, whose operators are the gradient of `forward`."""
+
+    def add_dependency(self, var, dependency) -> None:
+        """Makes `dependency` be computed whenever `var` is."""
+
+    def origin(self, var_or_id) -> Origin:
+        """The operator that computes a Var, or the value with an id, and its tags."""
+
+    def to_json(self) -> str:
+        """Its operators as JSON. Constants are described, without their elements."""
+
+    def to_dot(self) -> str:
+        """Its operators in Graphviz's language."""
+
+    def __str__(self): ...
+    def __repr__(self): ...
     def new_block(self) -> Block:
         """An empty block inside the current one."""
 
@@ -117,10 +207,19 @@ class Graph:
         """Makes operations on this thread insert here, into `block` if one is given."""
 
 def located(message: str, source: Operator | None = None) -> str:
-    """`message` with the source line of an operator, or else of the user's code now running."""
+    """`message` with the source line and tags of an operator, or of the user's code now running."""
 
-def blame(primitive, error: GraphError, source: Operator | None = None) -> GraphError:
-    """An error from a shape rule, with the primitive's name and the user's source line."""
+def attach_origin(error: Exception, op: Operator) -> Exception:
+    """`error`, which from now on names `op` in its message and its attributes.
+
+    An error that already has an operator keeps it, as that is the nearer to the cause.
+    """
+
+def blame(primitive, error: GraphError, graph: Graph | None = None) -> GraphError:
+    """An error from a shape rule, with the primitive's name, the source line and the tags."""
 
 def typed_key(item: object) -> Any:
     """A key under which 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN equals itself."""
+
+def symbols_in(item: object) -> set[Any]:
+    """The symbols in a Dim, an Operator or a Block, or in tuples and lists of them."""

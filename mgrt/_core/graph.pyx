@@ -1,18 +1,23 @@
 """Graphs of operators over immutable values, checked and de-duplicated as they are inserted."""
 
 from cpython.object cimport PyObject
+from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_XDECREF, Py_XINCREF
 
+import operator
 import os
+from bisect import bisect_right
 from contextlib import contextmanager
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
-from mgrt._core.array cimport swap_current_graph
+from mgrt._core.array cimport current_graph, swap_current_graph
 from mgrt._core.guards cimport SizeContext
+from mgrt._core.sizes cimport Expr
 
-from mgrt._core import errors
+from mgrt._core import errors, hooks
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import TraceError
 
@@ -103,9 +108,49 @@ cdef class Value:
     def __repr__(self):
         return f"{self.name}: {self.dtype}{list(self.dims)}"
 
+    @property
+    def graph(self) -> Graph:
+        """The graph that it belongs to."""
+        return self.op.graph
+
+
+cdef class Scope:
+    """The priority and the tags that operators get."""
+
+    def __init__(self, priority: int | None = None, tuple trackers=(), Operator forward=None):
+        self.priority, self.trackers, self.forward = priority, trackers, forward
+
+
+cdef Scope NO_SCOPE = Scope()
+
+
+cdef Scope _nested(Scope outer, Scope inner):
+    if inner is NO_SCOPE or outer is NO_SCOPE:
+        return outer if inner is NO_SCOPE else inner
+    return Scope(
+        outer.priority if inner.priority is None else inner.priority,
+        outer.trackers + inner.trackers,
+        inner.forward or outer.forward,
+    )
+
 
 cdef class Operator:
     """One use of a primitive."""
+
+    @property
+    def priority(self) -> int:
+        """Among the operators that are ready, the smallest runs first."""
+        return self.scope.priority or 0
+
+    @property
+    def trackers(self) -> tuple:
+        """The tags of the `tracker` scopes that it was inserted in, outermost first."""
+        return self.scope.trackers
+
+    @property
+    def forward(self) -> Operator | None:
+        """The operator that it helps to differentiate, if it is a part of a gradient."""
+        return self.scope.forward
 
     @property
     def name(self) -> str:
@@ -115,10 +160,18 @@ cdef class Operator:
     @property
     def location(self) -> str | None:
         """The "file:line" of the user's code that inserted it."""
-        if self.code is None:
-            return None
+        if self.code is None or type(self.code) is str:
+            return self.code
         line = PyCode_Addr2Line(<PyCodeObject*>self.code, self.instruction)
         return f"{self.code.co_filename}:{line}"
+
+    def describe(self) -> str:
+        """Its name, source line and tags, for a message."""
+        return self.name + _provenance(self)
+
+    def to_json(self) -> str:
+        """It as JSON, in the form that `Graph.to_json` gives operators."""
+        return hooks.to_json(self)
 
     def __repr__(self):
         arguments = [value.name for value in self.inputs] + [repr(a) for a in self.attributes]
@@ -144,20 +197,81 @@ cdef int _locate(Operator op) except -1:
     return 0
 
 
-def located(message: str, Operator source=None) -> str:
-    """`message` with the source line of an operator, or else of the user's code now running."""
+cdef int _stamp(Operator op, Graph graph) except -1:
+    """Gives `op` the scope and the source line of an insertion that happens now."""
+    cdef Operator source = graph.replaying
+    op.scope = graph.scope()
     if source is None:
-        source = Operator.__new__(Operator)
-        _locate(source)
-    return message if source.code is None else f"{message} (at {source.location})"
+        source = op.scope.forward
+    else:
+        op.scope = _nested(op.scope, source.scope)
+    if source is None:
+        return _locate(op)
+    op.code, op.instruction = source.code, source.instruction
+    return 0
 
 
-def blame(primitive, error: GraphError, Operator source=None) -> GraphError:
-    """An error from a shape rule, with the primitive's name and the user's source line."""
-    message = f"{primitive.name}: {error}"
-    blamed = type(error)(message if hasattr(error, "primitive") else located(message, source))
-    blamed.primitive = primitive
-    return blamed
+cdef Operator _pending(Graph graph, object primitive):
+    """Stands for an operator that could not be inserted. Its id is the one that it would have."""
+    cdef Operator op = Operator.__new__(Operator)
+    op.primitive, op.graph, op.scope = primitive, graph, NO_SCOPE
+    op.inputs = op.attributes = op.outputs = op.assumptions = op.dependencies = ()
+    if graph is None:
+        _locate(op)
+    else:
+        op.id = graph.next_id
+        _stamp(op, graph)
+    return op
+
+
+cdef str _tags(tuple trackers):
+    return " > ".join([repr(tag) for tag in trackers])
+
+
+cdef str _provenance(Operator op):
+    cdef list parts = [] if op.code is None else [f"at {op.location}"]
+    cdef Operator forward = op.scope.forward
+    if op.scope.trackers:
+        parts.append(f"in {_tags(op.scope.trackers)}")
+    if forward is not None:
+        tags = f" in {_tags(forward.trackers)}" if forward.trackers else ""
+        parts.append(f"in the gradient of {forward.name}{tags}")
+    return f" ({', '.join(parts)})" if parts else ""
+
+
+def located(message: str, Operator source=None) -> str:
+    """`message` with the source line and tags of an operator, or of the user's code now running."""
+    return message + _provenance(source or _pending(current_graph(), None))
+
+
+def attach_origin(error: Exception, Operator op not None) -> Exception:
+    """`error`, which from now on names `op` in its message and its attributes.
+
+    An error that already has an operator keeps it, as that is the nearer to the cause.
+    """
+    if getattr(error, "operator", None) is None:
+        error.operator, error.trackers = op, op.trackers
+        error.forward_trackers = () if op.forward is None else op.forward.trackers
+        provenance = _provenance(op)
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            if not error.args[0].endswith(provenance):
+                error.args = (error.args[0] + provenance,)
+    return error
+
+
+cdef int _tag(object error, Scope scope) except -1:
+    if scope.trackers and not getattr(error, "trackers", ()):
+        error.trackers, tags = scope.trackers, f"in {_tags(scope.trackers)}"
+        if len(error.args) == 1 and tags not in str(error):
+            error.args = (f"{error} ({tags})",)
+    return 0
+
+
+def blame(primitive, error: GraphError, Graph graph=None) -> GraphError:
+    """An error from a shape rule, with the primitive's name, the source line and the tags."""
+    blamed = type(error)(f"{primitive.name}: {error}")
+    blamed.__dict__.update(error.__dict__)
+    return attach_origin(blamed, _pending(graph or current_graph(), primitive))
 
 
 cpdef object typed_key(object item):
@@ -168,7 +282,33 @@ cpdef object typed_key(object item):
         return (type(item), *[typed_key(each) for each in item])
     if isinstance(item, (float, np.floating)):
         return type(item), repr(item)
+    if type(item) is frozenset:
+        return frozenset([typed_key(each) for each in item])
+    if hasattr(type(item), "__dataclass_fields__"):
+        return item, *[type(getattr(item, name, None)) for name in item.__dataclass_fields__]
     return type(item), item
+
+
+def symbols_in(item: object) -> set:
+    """The symbols in a Dim, an Operator or a Block, or in tuples and lists of them."""
+    cdef set found = set()
+    _add_symbols(item, found)
+    return found
+
+
+cdef int _add_symbols(object item, set found) except -1:
+    cdef Operator op
+    if type(item) is Expr:
+        found.update((<Expr>item).symbols)
+    elif type(item) is Operator:
+        op = item
+        _add_symbols([op.attributes, op.assumptions, *[v.dims for v in op.outputs]], found)
+    elif type(item) is Block:
+        _add_symbols((<Block>item).operators, found)
+    elif isinstance(item, (tuple, list)):
+        for part in item:
+            _add_symbols(part, found)
+    return 0
 
 
 cdef class Block:
@@ -184,13 +324,53 @@ cdef class Block:
         cdef Value value
         self.results = tuple(results)
         self.inserted = self.overwritten = None
-        read = [value for op in self.operators for value in op.inputs] + list(self.results)
+        read = [value for op in self.operators for value in op.inputs + op.dependencies]
+        read += self.results
         constant = primitives["constant"]
         return tuple({
             value: None
             for value in read
             if value.op.block is not self and value.op.primitive is not constant
         })
+
+
+class Origin(NamedTuple):
+    """Where a var comes from."""
+
+    operator: Operator
+    trackers: tuple
+    location: str | None
+    forward: Operator | None  # the operator that it helps to differentiate
+
+
+cdef Operator _search(list operators, object wanted):
+    """The operator with an output of this id. An operator is newer than all in its blocks."""
+    cdef Py_ssize_t position = bisect_right(operators, wanted, key=operator.attrgetter("id"))
+    cdef Operator op
+    if position:
+        op = operators[position - 1]
+        if wanted < op.id + len(op.outputs):
+            return op
+    # Constants and captures that a block mentions first come between it and its operator.
+    for op in operators[position:]:
+        for block in op.attributes:
+            found = _search(block.operators, wanted) if type(block) is Block else None
+            if found is not None:
+                return found
+    return None
+
+
+cdef Value _value_of(object var):
+    value = getattr(var, "value", var)
+    if type(value) is not Value:
+        raise TypeError(f"expected a Var, got {type(var).__name__}")
+    return value
+
+
+cdef int _claim_assumptions(Operator op, SizeContext sizes) except -1:
+    op.assumptions = tuple(dict.fromkeys([*op.assumptions, *sizes.assumptions]))
+    sizes.assumptions.clear()
+    return 0
 
 
 cdef class Graph:
@@ -200,7 +380,7 @@ cdef class Graph:
         self.id = next(graph_ids)
         self.sizes = SizeContext() if sizes is None else sizes
         self.sizes.graph = self
-        self.operators, self.inserted, self.literals = [], {}, {}
+        self.operators, self.inserted, self.literals, self.scopes = [], {}, {}, {}
 
     cpdef tuple insert(self, object primitive, tuple inputs, tuple attributes):
         """The outputs of `primitive` on `inputs`."""
@@ -209,20 +389,28 @@ cdef class Graph:
         cdef tuple key = (primitive, inputs, typed_key(attributes) if attributes else None)
         cdef Operator op = self.find(key)
         if op is None:
-            try:
-                types = primitive.infer(self.sizes, *inputs, *attributes)
-            except GraphError as error:
-                self.sizes.assumptions.clear()
-                raise blame(primitive, error, self.replaying) from None
-            types = [
-                (self.sizes.settle(tuple(dims)), dtype)
-                for dims, dtype in (types if type(types) is list else (types,))
-            ]
-            op = self.append(key, primitive, inputs, attributes, types, self.block)
-        if self.sizes.assumptions:
-            op.assumptions += tuple(self.sizes.assumptions)
-            self.sizes.assumptions.clear()
+            op = self.check(key, primitive, inputs, attributes)
+        elif self.sizes.assumptions:
+            _claim_assumptions(op, self.sizes)
         return op.outputs
+
+    def insert_unique(self, primitive, tuple inputs not None, tuple attributes=()) -> Operator:
+        """Inserts an operator that is never merged with an equal one."""
+        for value in inputs:
+            self.check_visible(<Value?>value)
+        return self.check(None, primitive, inputs, attributes)
+
+    cdef Operator check(self, tuple key, object primitive, tuple inputs, tuple attributes):
+        try:
+            types = primitive.infer(self.sizes, *inputs, *attributes)
+        except GraphError as error:
+            self.sizes.assumptions.clear()
+            raise blame(primitive, error, self) from None
+        types = [
+            (self.sizes.settle(tuple(dims)), dtype)
+            for dims, dtype in (types if type(types) is list else (types,))
+        ]
+        return self.append(key, primitive, inputs, attributes, types, self.block)
 
     cdef Operator find(self, tuple key):
         cdef Block block = self.block
@@ -239,7 +427,8 @@ cdef class Graph:
         cdef Operator op = Operator.__new__(Operator)
         cdef Value value
         cdef list outputs = []
-        op.id, op.graph, op.block, op.assumptions = self.next_id, self, block, ()
+        op.id, op.graph, op.block = self.next_id, self, block
+        op.assumptions = op.dependencies = ()
         op.primitive, op.inputs, op.attributes = primitive, inputs, attributes
         for dims, dtype in types:
             value = Value.__new__(Value)
@@ -248,10 +437,11 @@ cdef class Graph:
             outputs.append(value)
         op.outputs = tuple(outputs)
         self.next_id += max(len(outputs), 1)
-        if self.replaying is None:
-            _locate(op)
-        else:
-            op.code, op.instruction = self.replaying.code, self.replaying.instruction
+        _stamp(op, self)
+        if self.sizes.assumptions and primitive.infer is not None:  # a leaf is never replayed
+            _claim_assumptions(op, self.sizes)
+        if self.on_insert is not None and block is None:
+            self.on_insert(op)
         (self.operators if block is None else block.operators).append(op)
         if key is not None:
             (self.inserted if block is None else block.inserted)[key] = op
@@ -276,6 +466,15 @@ cdef class Graph:
         """A value that comes from outside at each run."""
         types = [(tuple(dims), np.dtype(dtype))]
         return self.append(None, primitives["input"], (), (), types, None).outputs[0]
+
+    def restore(
+        self, primitive, inputs: tuple, attributes: tuple, types: list, assumptions: tuple,
+        location: str | None, Scope scope not None,
+    ) -> Operator:
+        """Appends an operator as a file describes it. It is checked only when it is replayed."""
+        cdef Operator op = self.append(None, primitive, inputs, attributes, types, self.block)
+        op.assumptions, op.code, op.scope = assumptions, location, scope
+        return op
 
     cpdef Value add_constant(self, object constant):
         """The value of a `Constant`."""
@@ -314,6 +513,78 @@ cdef class Graph:
         if not isinstance(array, np.ndarray):
             raise TypeError(f"expected an array or a number, got {type(array).__name__}")
         return self.constant(Constant(array))
+
+    cdef Scope scope(self):
+        if not self.scopes:
+            return NO_SCOPE
+        return <Scope>self.scopes.get(PyThread_get_thread_ident(), NO_SCOPE)
+
+    @contextmanager
+    def _within(self, Scope inner not None):
+        thread, outer = PyThread_get_thread_ident(), self.scope()
+        self.scopes[thread] = _nested(outer, inner)
+        try:
+            yield self
+        except errors.Error as error:
+            _tag(error, self.scope())  # it may have been raised before there was an operator
+            raise
+        finally:
+            if outer is NO_SCOPE:
+                del self.scopes[thread]
+            else:
+                self.scopes[thread] = outer
+
+    def priority(self, priority: int):
+        """A scope for this thread. Among ready operators, the smallest number runs first."""
+        return self._within(Scope(operator.index(priority)))
+
+    def tracker(self, tag: object):
+        """A scope for this thread, whose operators carry `tag`, as do their errors."""
+        return self._within(Scope(None, (tag,)))
+
+    def gradient_of(self, Operator forward not None):
+        """A scope for this thread, whose operators are the gradient of `forward`."""
+        return self._within(Scope(-forward.priority, (), forward))
+
+    def add_dependency(self, var, dependency) -> None:
+        """Makes `dependency` be computed whenever `var` is."""
+        cdef Value value = _value_of(var), needed = _value_of(dependency)
+        self.check_visible(value)
+        self.check_visible(needed)
+        cdef Block block = value.op.block
+        while block is not None and block is not needed.op.block:
+            block = block.parent
+        if block is not needed.op.block:
+            raise TraceError(located(
+                f"{value.name} cannot depend on {needed.name}, which only a branch computes"
+            ))
+        if needed.op is not value.op and needed not in value.op.dependencies:
+            value.op.dependencies += (needed,)
+
+    def origin(self, var_or_id) -> Origin:
+        """The operator that computes a Var, or the value with an id, and its tags."""
+        cdef Operator op
+        if isinstance(var_or_id, (int, np.integer)):
+            op = _search(self.operators, var_or_id)
+        else:
+            op = _value_of(var_or_id).op
+        if op is None or op.graph is not self:
+            raise GraphError(f"graph {self.id} has no var {var_or_id!r}")
+        return Origin(op, op.trackers, op.location, op.forward)
+
+    def to_json(self) -> str:
+        """Its operators as JSON. Constants are described, without their elements."""
+        return hooks.to_json(self)
+
+    def to_dot(self) -> str:
+        """Its operators in Graphviz's language."""
+        return hooks.to_dot(self)
+
+    def __str__(self):
+        return hooks.to_text(self)
+
+    def __repr__(self):
+        return f"<Graph {self.id} of {len(self.operators)} operators>"
 
     def new_block(self) -> Block:
         """An empty block inside the current one."""

@@ -7,7 +7,8 @@ cdef class SizeContext:
     cdef readonly dict hints      # each symbol's value in the call being traced
     cdef readonly list guards     # Dims that are at least 0 in every call that the trace serves
     cdef set guarded
-    cdef list assumptions         # required without a hint, and not yet claimed by an operator
+    cdef readonly list assumptions  # required without a hint, and not yet claimed by an operator
+    cdef readonly bint trusting   # the hints are made up: they answer questions, and no more
     cdef readonly object graph    # the graph that it belongs to, once there is one
 
     cdef object hint(self, object dim)

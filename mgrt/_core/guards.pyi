@@ -4,7 +4,8 @@
 
 A trace answers from the sizes of the call that caused it (the hints), and records a guard. A call
 that fails a guard gets another variant. An explicit graph has no hints: it can only assume what an
-operator requires, and checks that when it is replayed with real sizes.
+operator requires, and checks that when it is replayed with real sizes. Saving traces with
+made-up hints, which answer questions but need not meet what operators require.
 """
 
 from typing import Any, Final
@@ -21,9 +22,11 @@ class SizeContext:
     symbols: Final[list[Any]]
     hints: Final[dict[Any, Any]]
     guards: Final[list[Any]]
+    assumptions: Final[list[Any]]
+    trusting: Final[bool]
     graph: Final[Any]
 
-    def __init__(self, hints: dict | None = None): ...
+    def __init__(self, hints: dict | None = None, *, trusting: bool = False): ...
     def holds(self, dim: object) -> bool:
         """Whether `dim >= 0`. The answer is guarded."""
 

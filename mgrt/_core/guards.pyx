@@ -2,7 +2,8 @@
 
 A trace answers from the sizes of the call that caused it (the hints), and records a guard. A call
 that fails a guard gets another variant. An explicit graph has no hints: it can only assume what an
-operator requires, and checks that when it is replayed with real sizes.
+operator requires, and checks that when it is replayed with real sizes. Saving traces with
+made-up hints, which answer questions but need not meet what operators require.
 """
 
 cimport cython
@@ -25,7 +26,8 @@ class TraceError(GraphError):
 cdef class SizeContext:
     """The symbols of one graph, and what has been taken for granted about them."""
 
-    def __init__(self, hints: dict | None = None):
+    def __init__(self, hints: dict | None = None, *, bint trusting=False):
+        self.trusting = trusting
         self.hints = {} if hints is None else dict(hints)
         self.symbols = list(self.hints)
         self.guards = []
@@ -80,7 +82,8 @@ cdef class SizeContext:
 
     cpdef bint require(self, object dim) except -1:
         """`holds`, but what cannot be known yet is assumed."""
-        if self.hint(dim) is not None or nonnegative(dim) or nonnegative(-1 - dim):
+        hinted = not self.trusting and self.hint(dim) is not None
+        if hinted or nonnegative(dim) or nonnegative(-1 - dim):
             return self.holds(dim)
         self.assumptions.append(dim)
         return True
@@ -89,14 +92,14 @@ cdef class SizeContext:
         """`equal`, but what cannot be known yet is assumed."""
         if left == right:
             return True
-        if self.hint(left - right) is not None:
+        if not self.trusting and self.hint(left - right) is not None:
             return self.equal(left, right)
         return self.require(left - right) and self.require(right - left)
 
     cpdef object specialize(self, object dim):
         """The value of a Dim, which from now on is the only one that the trace serves."""
         value = self.hint(dim)
-        if value is None:
+        if value is None or (self.trusting and type(dim) is Expr):
             raise _unknown(f"the size {dim}")
         self.equal(dim, value)
         return value
@@ -113,7 +116,7 @@ cdef class SizeContext:
         """`dims`, with an exact 1 for each that is 1 now: only that broadcasts."""
         for dim in dims:
             if type(dim) is Expr and (self.hints.get(dim) or self.hint(dim)) == 1:
-                self.specialize(dim)
+                self.equal(dim, 1)
                 dims = tuple([1 if other == dim else other for other in dims])
         return dims
 
@@ -209,12 +212,12 @@ cdef class Size:
     def __rtruediv__(self, other):
         return other / _lift(self)
 
-    def __pow__(self, other, modulus):
+    def __pow__(self, other, modulus=None):
         if type(other) is int and other >= 0:
             return self.context.wrap(_power(self.dim, other))
         return _lift(self) ** (float(other) if type(other) is int else other)
 
-    def __rpow__(self, other, modulus):
+    def __rpow__(self, other, modulus=None):
         return other ** (self.__index__() if type(other) is int else _lift(self))
 
     def __neg__(self):

@@ -7,6 +7,7 @@ back through each view's `write_back` to the root, and the root's other views ar
 when they are next read. So writes take effect in program order, as they do on Tensors.
 """
 
+from contextlib import contextmanager
 from typing import Any, Final
 
 import numpy as np
@@ -66,12 +67,27 @@ class Var(Array):
     def weak(self) -> bool:
         """Whether it stands for a Python number, and so takes the dtype of the array it meets."""
 
+    def numpy(self) -> np.ndarray:
+        """A copy of its elements, which it has only in an eager graph."""
+
+    def to_device(self, device, /, *, stream=None) -> Var:
+        """Itself, since all of a graph is on one node. Any other node is an error."""
+
+    def __copy__(self): ...
+    def __deepcopy__(self, memo): ...
+    def to_json(self) -> str:
+        """Its id, name, dtype, shape and operator as JSON."""
+
     def __repr__(self): ...
     def __bool__(self): ...
     def __index__(self): ...
     def __int__(self): ...
     def __float__(self): ...
     def __array__(self, dtype=None, copy=None): ...
+    @staticmethod
+    def _operate(function, operands: tuple[Any, ...]):
+        """A Python operator on operands of which one, at least, is weak."""
+
     def _assign(self, source) -> None:
         """Writes `source`, of the same dtype, broadcast to this shape."""
 
@@ -86,6 +102,10 @@ class Var(Array):
 
 def current_graph() -> Graph | None:
     """The graph that this thread is tracing, or None."""
+
+@contextmanager
+def untraced():
+    """A scope in which operations on Tensors run at once, even in the middle of a trace."""
 
 def graph_of(operands: object) -> Graph:
     """The graph that an operation on these belongs to, or None if it runs at once."""

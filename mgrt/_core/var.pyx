@@ -7,18 +7,22 @@ when they are next read. So writes take effect in program order, as they do on T
 
 cimport cython
 
+from contextlib import contextmanager
+
 import numpy as np
 
-from mgrt._core.array cimport Array
+from mgrt._core.array cimport Array, swap_current_graph
 from mgrt._core.array cimport current_graph as traced_graph
 from mgrt._core.graph cimport Block, Graph, Value
 from mgrt._core.guards cimport Size, as_dim
 
+from mgrt._core import hooks, numbers
 from mgrt._core.aliasing import Layout
 from mgrt._core.array import set_traced_type
 from mgrt._core.errors import GraphError
 from mgrt._core.graph import Constant, located, primitives
 from mgrt._core.guards import TraceError
+from mgrt._core.node import as_node
 
 cdef object BOOL = np.dtype(np.bool_)
 cdef object INT64 = np.dtype(np.int64)
@@ -28,6 +32,16 @@ cdef object FLOAT64 = np.dtype(np.float64)
 def current_graph() -> Graph | None:
     """The graph that this thread is tracing, or None."""
     return traced_graph()
+
+
+@contextmanager
+def untraced():
+    """A scope in which operations on Tensors run at once, even in the middle of a trace."""
+    graph = swap_current_graph(None)
+    try:
+        yield
+    finally:
+        swap_current_graph(graph)
 
 
 @cython.final
@@ -105,6 +119,34 @@ cdef class Var(Array):
         """Whether it stands for a Python number, and so takes the dtype of the array it meets."""
         return self.is_weak
 
+    def numpy(self) -> np.ndarray:
+        """A copy of its elements, which it has only in an eager graph."""
+        if self.graph.on_insert is None:
+            raise _no_value("a NumPy array")
+        return self.graph.on_insert.read(self.read())
+
+    def to_device(self, device, /, *, stream=None) -> Var:
+        """Itself, since all of a graph is on one node. Any other node is an error."""
+        if stream is not None:
+            raise TraceError(located("a Var is not copied, so it takes no stream"))
+        node = as_node(device)
+        if self.graph.device not in (None, node):
+            raise TraceError(located(
+                f"a graph on {self.graph.device} cannot move a Var to {node}; move its result"
+            ))
+        self.graph.device = node
+        return self
+
+    def __copy__(self):
+        return self if self.is_weak else self.copy()
+
+    def __deepcopy__(self, memo):
+        return self.__copy__()
+
+    def to_json(self) -> str:
+        """Its id, name, dtype, shape and operator as JSON."""
+        return hooks.to_json(self.read())
+
     def __repr__(self):
         return f"Var({self.held.name}, shape={self.held.dims}, dtype={self.held.dtype})"
 
@@ -127,6 +169,11 @@ cdef class Var(Array):
 
     def __array__(self, dtype=None, copy=None):
         raise _no_value("a NumPy array")
+
+    @staticmethod
+    def _operate(function, tuple operands):
+        """A Python operator on operands of which one, at least, is weak."""
+        return numbers.operate(function, operands)
 
     def _assign(self, source) -> None:
         """Writes `source`, of the same dtype, broadcast to this shape."""
@@ -302,7 +349,7 @@ cpdef Var as_var(object operand, Graph graph=None):
     if graph is None:
         raise TraceError("a Var can be made only while a function is being traced")
     cdef Var var
-    if isinstance(operand, np.generic):
+    if isinstance(operand, (np.generic, list, tuple)):
         return new_var(graph.add_constant(Constant(operand)))
     if type(operand) is Size:
         if (<Size>operand).context is not graph.sizes:

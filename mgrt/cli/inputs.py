@@ -69,17 +69,21 @@ def _read(text: str) -> Input:
             raise ValueError(f"cannot read {text} as a .npy file: {error}") from None
 
 
-def make_up(port: Port, shapes: Mapping[str, str], rng: np.random.Generator) -> np.ndarray:
-    """Random floats, or zeros, which are safe as indices. Sizes left open are 1."""
+def shape_for(port: Port, shapes: Mapping[str, str]) -> list[int]:
+    """The shape that the input was given, or else its declared one. Sizes left open are 1."""
     if port.name in shapes:
         sizes = shapes[port.name].split("x")
         if not all(map(str.isdecimal, sizes)):
             raise ValueError(f"expected a shape such as 1x3x48x192, got {shapes[port.name]!r}")
-        shape = [int(size) for size in sizes]
-    elif port.shape is None:
+        return [int(size) for size in sizes]
+    if port.shape is None:
         raise ValueError(f"the input {port.name!r} declares no shape: give it with --shape")
-    else:
-        shape = [size if isinstance(size, int) else 1 for size in port.shape]
+    return [size if isinstance(size, int) else 1 for size in port.shape]
+
+
+def make_up(port: Port, shapes: Mapping[str, str], rng: np.random.Generator) -> np.ndarray:
+    """Random floats, or zeros, which are safe as indices."""
+    shape = shape_for(port, shapes)
     if port.dtype.kind in "biu":
         return np.zeros(shape, port.dtype)
     return rng.standard_normal(shape).astype(port.dtype)
