@@ -86,8 +86,8 @@ def maximum(left: object, right: object) -> Any:
 def minimum(left: object, right: object) -> Any:
     """The smaller of two Dims."""
 
-def ceil_div(dividend: int | Expr, divisor: int | Expr) -> int | Expr:
-    """The quotient, rounded up."""
+def ceil_div(dividend: int | Expr, divisor: int | Expr) -> Any:
+    """The quotient of two Dims, rounded up: an int if both are."""
 
 def product(dims) -> int | Expr:
     """The product of Dims."""

@@ -10,6 +10,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from math import gcd, inf
+from typing import Any
 
 cdef extern from *:
     bint add_overflows "__builtin_add_overflow" (int64_t, int64_t, int64_t*) nogil
@@ -336,8 +337,8 @@ cpdef object minimum(object left, object right):
     return -maximum(-left, -right)
 
 
-def ceil_div(dividend: int | Expr, divisor: int | Expr) -> int | Expr:
-    """The quotient, rounded up."""
+def ceil_div(dividend: int | Expr, divisor: int | Expr) -> Any:
+    """The quotient of two Dims, rounded up: an int if both are."""
     return (dividend + divisor - 1) // divisor
 
 

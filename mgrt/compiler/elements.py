@@ -157,7 +157,7 @@ class _Operand:
         # The size may be zero only when the program runs; then there is nothing to read.
         access = self._access((*before, stand_in, *after), [extent - 1])
         found = self._read(access and access._replace(direct=True))
-        nodes = {}
+        nodes: dict[Scalar, Scalar] = {}
         for node in scalar.walk([found]):
             args = tuple(nodes[arg] for arg in node.args)
             nodes[node] = _at_position(node, args, stand_in, position)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from math import prod
-
 from mgrt._core.graph import Constant
 from mgrt._core.primitive import CONSTANT, Kind
-from mgrt._core.sizes import Expr
+from mgrt._core.sizes import Expr, product
 from mgrt._core.tensor import Tensor
 from mgrt.compiler.flow import Flow, Node
 from mgrt.compiler.rewrites import apply_rewrites, multiply_bytes
+from mgrt.kernel.loops import typical
 from mgrt.ops.primitives.movement import fail
 
 # A result may have this many elements more than its operands have; past that, it is left to run.
@@ -32,7 +31,9 @@ def fold_constants(flow: Flow) -> None:
             operands = [known[operand] for operand in node.inputs]
             if node.primitive.on_tensor is not None:
                 known[node] = operands[0].view(node)
-            elif prod(node.dims) <= MAX_GROWTH + sum(x.source.array.size for x in operands):
+            elif typical(product(node.dims)) <= MAX_GROWTH + sum(
+                x.source.array.size for x in operands
+            ):
                 constant = _evaluate(node, operands)
                 if constant is not None:
                     node.primitive, node.inputs, node.attributes = CONSTANT, [], (constant,)

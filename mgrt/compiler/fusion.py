@@ -31,7 +31,7 @@ WHOLE_AXES = (Kind.REDUCTION, Kind.ROUTINE)  # other kernels do not join theirs
 
 @dataclass(eq=False)
 class Group:
-    """One kernel. Its stored nodes have one shape, and it has a point for each of their elements."""
+    """One kernel. Its stored nodes have one shape, with a point for each element."""
 
     stored: list[Node]
     own: Access  # the element of each stored node at a point
@@ -122,8 +122,9 @@ class _Fuser(Reader):
                     self.compute(node, group, access)
                 return
 
-        group = self.host_for(node, uses)
-        if group is None:
+        if host := self.host_for(node, uses):
+            group = host
+        else:
             index, axes = index_over("i", node.dims)
             group = Group([], Access(index, axes), self.positions[node])
             group.contraction = self.epilogue_ends.get(node)
@@ -142,8 +143,7 @@ class _Fuser(Reader):
     def can_inline(self, node: Node, uses: list[tuple[Group, Access]]) -> bool:
         """Whether to compute a node where it is read. Saying yes may merge the readers."""
         if not self.enabled or any(
-            access.direct or group.stored[0].region != node.region
-            for group, access in uses
+            access.direct or group.stored[0].region != node.region for group, access in uses
         ):
             return False
         groups = list(dict.fromkeys(group for group, _ in uses))

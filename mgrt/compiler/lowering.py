@@ -66,7 +66,9 @@ class Lowering(Reader):
     def lower(self, group: Group) -> Nest:
         first = group.stored[0]
         nest = self.lower_routine(first) if first.kind == Kind.ROUTINE else self.lower_fused(group)
-        return replace(nest, predicate=first.predicate and self.placements[first.predicate].buffer)
+        if first.predicate is None:
+            return nest
+        return replace(nest, predicate=self.placements[first.predicate].buffer)
 
     def lower_routine(self, node: Node) -> Nest:
         buffer, strides = self.placements.setdefault(node, new_placement(node))
@@ -171,6 +173,6 @@ def _with_innermost(index: Index, dims: Index, inner: int) -> Dim:
 
 
 def _order_like(position: Dim, index: Index) -> list[int]:
-    """The axes of an index, from the one that moves a position most to the one that moves it least."""
+    """The axes of an index, starting with the one that moves a position most."""
     steps = [stride(position, at) if isinstance(at, Expr) else 0 for at in index]
     return sorted(range(len(index)), key=lambda axis: (isinstance(index[axis], Expr), -steps[axis]))

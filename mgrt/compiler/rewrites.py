@@ -84,7 +84,7 @@ def look_up_one_hot(node: Node, is_private: Callable[[Node], bool]) -> Iterator[
     if test.primitive is not elementwise.equal or table.primitive is not CONSTANT:
         return
     ids, classes = sorted(test.inputs, key=lambda operand: operand.primitive is CONSTANT)
-    count = table.dims[0]
+    count = len(table.attributes[0].array)
     if not (
         classes.primitive is CONSTANT
         and ids.dtype.kind in "iu"

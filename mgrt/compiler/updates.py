@@ -11,7 +11,7 @@ from mgrt.kernel.scalar import Buffer
 
 
 def write_back(nests: list[Nest], updates: list[tuple[Placement, Placement, Index]]) -> list[Nest]:
-    """Store each (new, old, dims) in place where nothing still needs the old value; else copy it."""
+    """Store each (new, old, dims) in place if nothing still needs the old value; else copy it."""
     last_use = {buffer: place for place, nest in enumerate(nests) for buffer in nest.buffers}
     writers: dict[Buffer, list[int]] = {}
     for place, nest in enumerate(nests):

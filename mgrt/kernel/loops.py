@@ -163,10 +163,15 @@ def typical(dim: Dim) -> int:
     return int(substitute(dim, dict.fromkeys(symbols_of(dim), TYPICAL_SIZE)))
 
 
+def length_of(*axes: Expr) -> int:
+    """How many points some axes have: exactly if that is known, else typically."""
+    return typical(product(map(extent_of, axes)))
+
+
 def stride(position: Dim, axis: Expr) -> float:
     """How far a position typically moves with a step along an axis, whatever the direction."""
     start = {s: 0 if is_axis(s) else TYPICAL_SIZE for s in symbols_of(position)}
-    steps = max(typical(extent_of(axis)) - 1, 1)
+    steps = max(length_of(axis) - 1, 1)
     return abs(substitute(position, start | {axis: steps}) - substitute(position, start)) / steps
 
 

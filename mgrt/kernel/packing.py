@@ -11,7 +11,7 @@ from mgrt._core import sizes
 from mgrt._core.graph import Constant
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, substitute
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Store, row_major
+from mgrt.kernel.loops import Nest, Store, length_of, row_major
 from mgrt.kernel.normal_form import Run, merge, merged_axis, normalize
 from mgrt.kernel.scalar import Buffer, Scalar
 
@@ -76,7 +76,7 @@ def strided_view(operand: Scalar, axes: Sequence[Expr]) -> tuple[Constant, np.nd
     """The constant that a packable load reads, what it reads as an array, and a key for that."""
     buffer, position, _ = operand.attribute
     start = substitute(position, dict.fromkeys(axes, 0))
-    shape = tuple(map(extent_of, axes))
+    shape = tuple(map(length_of, axes))
     strides = tuple(coefficient(position, axis) * operand.dtype.itemsize for axis in axes)
     view = as_strided(buffer.constant.array.reshape(-1)[start:], shape, strides)
     return buffer.constant, view, (start, shape, strides)
@@ -88,7 +88,7 @@ def _packed_constant(
     if not is_packable_now(operand):
         return None
     source, view, view_key = strided_view(operand, [axis for run in order for axis in run])
-    extents = tuple(extent_of(merged_axis(run)) for run in order)
+    extents = tuple(length_of(*run) for run in order)
     cuts = tuple((order.index(run), length) for run, length in blocks.items())
     key = (view_key, extents, cuts)
     if key not in source.derived:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cmp_to_key
 from itertools import pairwise
 
 from mgrt._core import sizes
 from mgrt._core.sizes import Expr, coefficient, extent_of, is_axis, nonnegative, symbols_of
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest
+from mgrt.kernel.loops import Nest, typical
 from mgrt.kernel.normal_form import normalize
 
 
@@ -38,7 +37,7 @@ def cut_at_guards(nest: Nest, axis: Expr, most: int) -> list[Nest]:
     guards = [g for node in nest.nodes if node.op == "inside" for g in node.attribute]
     starts, stops = _bounds(guards, axis)
     edges = list(dict.fromkeys((0, *starts, *stops, extent_of(axis))))
-    edges.sort(key=cmp_to_key(lambda a, b: 1 if nonnegative(a - b) else -1))
+    edges.sort(key=typical)
     is_ordered = all(nonnegative(stop - start) for start, stop in pairwise(edges))
     if not (
         is_ordered and 2 < len(edges) <= most + 1 and (edges[0], edges[-1]) == (0, extent_of(axis))

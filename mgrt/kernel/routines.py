@@ -91,7 +91,7 @@ def scatter(
     axis: int,
     kind: ScatterKind,
 ) -> list[Nest]:
-    """Copy, then apply the updates in order. Tasks differ on the other axes, so they never clash."""
+    """Copy, then apply the updates in order. Tasks differ on the other axes, and never clash."""
     everything, _ = index_over("i", x.dims)
     has_runs = axis < len(x.dims) - 1
     dims = (*x.dims[:-1], ceil_div(x.dims[-1], SCATTER_RUN)) if has_runs else x.dims

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from itertools import product as combinations
-from math import inf, prod
 
 from mgrt._core import sizes
-from mgrt._core.sizes import Expr, coefficient, extent_of, nonnegative, substitute, symbols_of
+from mgrt._core.sizes import Expr, coefficient, nonnegative, substitute, symbols_of
 from mgrt.backends.cpu.arithmetic import element_of
 from mgrt.backends.cpu.ir import Function, Value, integer, integers, mangled
 from mgrt.backends.cpu.schedule import power_of_two_above
 from mgrt.kernel import Dim, scalar
+from mgrt.kernel.loops import length_of
 from mgrt.kernel.scalar import BOOL, Buffer, Guards
 
 # The variables that count through a vector; the last varies fastest.
@@ -24,13 +24,13 @@ MAX_SPAN = 4  # vectors to load and pick from, rather than gather
 
 
 def width_of(lanes: Lanes) -> int:
-    return prod(map(extent_of, lanes))
+    return length_of(*lanes)
 
 
 @cache
 def lane_values(lanes: Lanes) -> list[tuple[int, ...]]:
     """The values of the lane variables in each lane."""
-    return list(combinations(*(range(extent_of(lane)) for lane in lanes)))
+    return list(combinations(*(range(length_of(lane)) for lane in lanes)))
 
 
 @lru_cache(maxsize=4096)
@@ -209,7 +209,7 @@ class Addressing:
         first, distances = spread(position, lanes)
         least = min(distances or [0])
         picks = [distance - least for distance in distances or ()]
-        span, varies = max(picks, default=inf) + 1, bool(_used(lanes, guards))
+        span, varies = max(picks, default=MAX_SPAN * width) + 1, bool(_used(lanes, guards))
         if span > width and _has_runs(position, lanes):
             parts = [
                 self._load(buffer, *part, lanes[1:], offset)
@@ -288,7 +288,7 @@ class Addressing:
         picks = [distance - min(distances) for distance in distances] if distances else []
         span = max(picks, default=0) + 1
         if (span != width or distances is None) and _has_runs(position, lanes):
-            part_width = width // extent_of(lanes[0])
+            part_width = width // length_of(lanes[0])
             for number, part in enumerate(_parts(position, guards, lanes)):
                 taken = range(number * part_width, (number + 1) * part_width)
                 self.store(buffer, *part, lanes[1:], function.shuffle(taken, value))
@@ -327,7 +327,7 @@ def _has_runs(position: Dim, lanes: Lanes) -> bool:
     return (
         len(lanes) > 1
         and coefficient(position, lanes[-1]) == 1
-        and extent_of(lanes[-1]) >= SHORTEST_RUN
+        and length_of(lanes[-1]) >= SHORTEST_RUN
     )
 
 
@@ -335,5 +335,5 @@ def _parts(position: Dim, guards: Guards, lanes: Lanes) -> list[tuple[Dim, Guard
     """The position and guards for each value of the slowest lane variable."""
     return [
         (substitute(position, values), tuple(substitute(guard, values) for guard in guards))
-        for values in ({lanes[0]: number} for number in range(extent_of(lanes[0])))
+        for values in ({lanes[0]: number} for number in range(length_of(lanes[0])))
     ]

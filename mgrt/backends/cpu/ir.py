@@ -58,7 +58,7 @@ class Function:
         self.globals: dict[str, None] = {}
         self.known: dict[Any, Value] = {}
         self.block = "entry"
-        # For each loop's counter: the line that stands just before the loop, and what is known there.
+        # For each loop's counter: the line just before the loop, and what is known there.
         self._entrances: dict[Value, tuple[int, dict[Any, Value]]] = {}
         self._numbers = count()
 

@@ -44,10 +44,10 @@ def build(sources: Sequence[str], target: Target) -> bytes:
     machine = _machine(target)
     header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"'
     # A context of its own, since a shared one would keep every constant and type for ever.
-    with llvm.create_context() as context:
-        with llvm.parse_assembly("\n".join((header, *paragraphs)), context) as module:
-            module.verify()
-            image: bytes = machine.emit_object(module)
+    text = "\n".join((header, *paragraphs))
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.verify()
+        image: bytes = machine.emit_object(module)
     return image
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import count
 
-from mgrt._core.sizes import ceil_div, minimum, product, substitute
+from mgrt._core.sizes import Expr, ceil_div, minimum, product, substitute
 from mgrt.backends.cpu.ir import Function, Parked, Value, integer
 from mgrt.backends.cpu.procedures import write_statements
 from mgrt.backends.cpu.reductions import Accumulator
@@ -14,7 +16,7 @@ from mgrt.backends.cpu.values import Tile, Values, lane_variable
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import ENTRY, Nest, Rendered
 from mgrt.kernel.procedures import statements
-from mgrt.kernel.scalar import Buffer, Scalar
+from mgrt.kernel.scalar import Scalar
 
 CACHE_LINE = 64
 
@@ -34,21 +36,19 @@ class _Writer:
         self.addressing = self.values.addressing
         self.epilogue = scalar.walk((s.value for s in nest.stores), into_reductions=False)
         self.task_trips: list[Value] = []
-        self.current: dict[object, Dim] = {}
+        self.current: dict[Expr, Dim] = {}  # the trip that each loop is on
 
     def write(self) -> None:
         function, nest = self.function, self.nest
-        for number, argument in enumerate((*nest.buffers, *nest.sizes)):
-            slot = function.pure("ptr", 1, f"getelementptr i64, ptr %arguments, i64 {number}")
-            if isinstance(argument, Buffer):
-                element = "i64" if argument.immediate else "ptr"
-                self.addressing.bases[argument] = function.compute(
-                    element, 1, f"load {element}, {slot}"
-                )
-            else:
-                self.addressing.variables[argument] = function.compute(
-                    "i64", 1, f"load i64, {slot}"
-                )
+        slots = (
+            function.pure("ptr", 1, f"getelementptr i64, ptr %arguments, i64 {number}")
+            for number in count()
+        )
+        for buffer in nest.buffers:
+            kind = "i64" if buffer.immediate else "ptr"
+            self.addressing.bases[buffer] = function.compute(kind, 1, f"load {kind}, {next(slots)}")
+        for size in nest.sizes:
+            self.addressing.variables[size] = function.compute("i64", 1, f"load i64, {next(slots)}")
 
         loops = {loop.axis: loop for loop in self.schedule.loops}
         tile = Tile({a: lane_variable(a, loops[a].lanes) for a in self.schedule.vector}, {})
@@ -71,30 +71,32 @@ class _Writer:
             return
         self.hoist(tile, reductions=True)
         loop = self.schedule.loops[depth]
-        segments = loop.segments()
         before: Dim = 0
-        for segment in segments:
+        for segment in loop.segments():
             trip = partial(self.write_trip, depth, tile, segment, before)
-            if depth >= len(self.shared):
-                with self.function.scope():
-                    self.addressing.loop(segment.count, lambda number, _: trip(number))  # noqa: B023
+            if depth < len(self.shared):
+                self.write_if_chosen(depth, segment, before, trip)
             else:
-                number = self.function.binary(
-                    "sub", self.task_trips[depth], self.addressing.dim(before)
-                )
-                chosen = partial(
-                    trip,
-                    0 if segment.count == 1 else self.addressing.counter(number, segment.count),
-                )
-                if len(segments) == 1:
-                    chosen()
-                else:
-                    count = self.addressing.dim(segment.count)
-                    self.function.when(self.function.binary("icmp ult", number, count), chosen)
+                with self.function.scope():
+                    self.addressing.loop(segment.count, trip)
             before += segment.count
 
+    def write_if_chosen(
+        self, depth: int, segment: Segment, before: Dim, trip: Callable[[Dim], None]
+    ) -> None:
+        """A shared loop makes the one trip that the task names, in whichever segment has it."""
+        function, addressing = self.function, self.addressing
+        number = function.binary("sub", self.task_trips[depth], addressing.dim(before))
+        write = partial(
+            trip, 0 if segment.count == 1 else addressing.counter(number, segment.count)
+        )
+        if segment.count == self.shared[depth].trips:
+            write()
+        else:
+            function.when(function.binary("icmp ult", number, addressing.dim(segment.count)), write)
+
     def write_trip(
-        self, depth: int, tile: Tile, segment: Segment, before: Dim, number: Dim
+        self, depth: int, tile: Tile, segment: Segment, before: Dim, number: Dim, *_: object
     ) -> None:
         loop = self.schedule.loops[depth]
         self.current[loop.axis] = before + number
@@ -106,9 +108,9 @@ class _Writer:
             return
         ready: dict[Scalar, None] = {}
         for node in self.nest.nodes:
-            if node.axes.issubset(tile.places):
-                if reductions if node.op == "reduce" else all(arg in ready for arg in node.args):
-                    ready[node] = None
+            is_ready = reductions if node.op == "reduce" else all(arg in ready for arg in node.args)
+            if is_ready and node.axes.issubset(tile.places):
+                ready[node] = None
         self.values.compute(list(ready), tile, tile.points)
 
     def reduce(self, node: Scalar, tile: Tile) -> None:

@@ -1,4 +1,4 @@
-"""Sequential statements. Variables live in registers, so each block hands on the ones it assigns."""
+"""Sequential statements. Variables live in registers, so a block hands on those it assigns."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, su
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule, Stream, power_of_two_above
 from mgrt.backends.cpu.target import Target
 from mgrt.kernel import scalar
-from mgrt.kernel.loops import TYPICAL_SIZE, Nest, factors, stride, typical
+from mgrt.kernel.loops import TYPICAL_SIZE, Nest, factors, length_of, stride, typical
 from mgrt.kernel.normal_form import Run, contiguous_runs
 from mgrt.kernel.packing import is_packable_now, pack
 from mgrt.kernel.scalar import Scalar
@@ -53,9 +53,7 @@ def find_product(nest: Nest) -> Product | None:
     rows = [axis for axis in nest.axes if axis not in weights.axes]
     # The last is the one for the vectors.
     as_it_lies = not is_packable_now(weights)
-    columns.sort(
-        key=lambda a: (as_it_lies and _is_consecutive(weights, a), typical(extent_of(a)) >= 8)
-    )
+    columns.sort(key=lambda a: (as_it_lies and _is_consecutive(weights, a), length_of(a) >= 8))
     return Product(node, inputs, weights, columns, rows) if columns else None
 
 
@@ -80,10 +78,10 @@ def prepare(nest: Nest, target: Target) -> list[Nest] | None:
     weights, column, lanes = found.weights, found.column, target.lanes(found.node.dtype.itemsize)
     dot = _bytes_at_once(found, target)
     if not is_packable_now(weights):
-        few_rows = typical(product(map(extent_of, found.rows))) < MANY_ROWS
+        few_rows = length_of(*found.rows) < MANY_ROWS
         # Of unknown matrices, those that come in a batch are taken to be small.
         batched = len(found.rows) + len(found.columns) < len(nest.axes)
-        narrow = extent_of(column) <= 8 * lanes if isinstance(extent_of(column), int) else batched
+        narrow = length_of(column) <= 8 * lanes if isinstance(extent_of(column), int) else batched
         if _is_consecutive(weights, column) and (few_rows or (narrow and dot == 1)):
             return [nest]
         if few_rows and _is_consecutive(weights, found.terms[-1]):
@@ -111,7 +109,7 @@ def _reads_across_rows(found: Product) -> bool:
     return (
         len(found.terms) == 1
         and stride(found.inputs.attribute.position, found.terms[0]) >= TYPICAL_SIZE
-        and typical(product(map(extent_of, found.columns))) >= TYPICAL_SIZE
+        and length_of(*found.columns) >= TYPICAL_SIZE
     )
 
 
@@ -138,7 +136,7 @@ def schedule(nest: Nest, target: Target) -> Schedule | None:
     found = find_product(nest)
     if found is None:
         return None
-    weights, column, lanes = found.weights, found.column, target.lanes(found.node.dtype.itemsize)
+    weights, column = found.weights, found.column
     buffer, position, _ = weights.attribute
     depth = dot = 1  # the terms in a vector, and how many of them share a lane
     if buffer.padded:
@@ -148,16 +146,12 @@ def schedule(nest: Nest, target: Target) -> Schedule | None:
     elif not _is_consecutive(weights, column):
         return None
 
-    row = max(
-        reversed(found.rows), key=lambda axis: min(typical(extent_of(axis)), 16), default=None
-    )
+    row = max(reversed(found.rows), key=lambda axis: min(length_of(axis), 16), default=None)
     column_loop, row_loop = min(
         _tiles(found, column, row, depth // dot, target), key=lambda tile: _cycles(*tile)
     )
     slots = column_loop.unroll * (row_loop.lanes * row_loop.unroll if row_loop else 1)
-    copies = min(
-        ceil_div(LATENCY_SLOTS, slots), ceil_div(typical(extent_of(found.terms[-1])), 8 * depth)
-    )
+    copies = min(ceil_div(LATENCY_SLOTS, slots), ceil_div(length_of(found.terms[-1]), 8 * depth))
     last = Loop(found.terms[-1], depth, _steps_unrolled(found, depth, slots, copies))
     plan = Accumulation((*map(Loop, found.terms[:-1]), last), copies, column, dots=dot > 1)
 
@@ -185,14 +179,14 @@ def _tiles(
     """The tiles whose accumulators, weights and one input fit in the registers."""
     lanes = target.lanes(found.node.dtype.itemsize) // split
     if not found.weights.attribute.buffer.padded and isinstance(extent_of(column), int):
-        lanes = min(lanes, power_of_two_above(extent_of(column)))
-    most = ceil_div(typical(extent_of(column)), lanes)
+        lanes = min(lanes, power_of_two_above(length_of(column)))
+    most = ceil_div(length_of(column), lanes)
     if not isinstance(extent_of(column), int):
         most = target.registers // 2 if row is None else target.registers // 8
     if row is None:
         if found.weights.attribute.buffer.padded:
             # One row waits on the weights, which come fastest as a single stream.
-            most = min(most, 1 if typical(extent_of(found.terms[-1])) >= 128 else 4)
+            most = min(most, 1 if length_of(found.terms[-1]) >= 128 else 4)
         for vectors in range(1, min(most, target.registers // 2) + 1):
             yield Loop(column, lanes, vectors), None
         return

@@ -69,7 +69,7 @@ class Accumulation(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """Packed weights to fetch ahead: the next tile of columns, while the rows go through this one."""
+    """Packed weights whose next tile of columns to fetch while the rows go through this one."""
 
     weights: Scalar
     columns: Loop

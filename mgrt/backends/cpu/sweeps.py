@@ -9,7 +9,7 @@ from mgrt.backends.cpu.products import LATENCY_SLOTS, LONG_EPILOGUE
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule, power_of_two_above
 from mgrt.backends.cpu.target import Target
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Store, factors, row_major, stride, typical
+from mgrt.kernel.loops import Nest, Store, factors, length_of, row_major, stride
 from mgrt.kernel.normal_form import contiguous_runs
 from mgrt.kernel.packing import is_packable_now, pack
 from mgrt.kernel.pieces import cut_at_guards
@@ -54,7 +54,7 @@ def _in_chunks(nest: Nest) -> list[Nest]:
     kind, (long, *inner), guards = node.attribute
     if guards or not node.axes.issuperset(nest.axes):
         return [nest]
-    length = max(CHUNK // typical(product(map(extent_of, inner))), 1)
+    length = max(CHUNK // length_of(*inner), 1)
     count = extent_of(long) // length
     if length == 1 or (isinstance(count, int) and count < 4):
         return [nest]
@@ -79,13 +79,9 @@ def _is_unit(position: Dim, axis: Expr) -> bool:
     return coefficient(position, axis) in (1, -1)
 
 
-def _length(axis: Expr) -> int:
-    return typical(extent_of(axis))
-
-
 def _few(axis: Expr) -> int | None:
     """The extent of an axis that is known to be short."""
-    return _length(axis) if isinstance(extent_of(axis), int) and _length(axis) < 8 else None
+    return length_of(axis) if isinstance(extent_of(axis), int) and length_of(axis) < 8 else None
 
 
 def _lanes_for(axis: Expr, lanes: int) -> int:
@@ -129,12 +125,12 @@ def schedule(nest: Nest, target: Target) -> Schedule:
     position = _main_position(first)
     along_terms = [axis for axis in first.attribute.axes if _is_unit(position, axis)]
     along_rows = [axis for axis in rows if _is_unit(position, axis)]
-    long_terms = any(_length(axis) >= min(lanes // 2, 8) for axis in along_terms)
+    long_terms = any(length_of(axis) >= min(lanes // 2, 8) for axis in along_terms)
     is_window = bool(first.attribute.guards) and bool(rows)
-    long_rows = any(_length(axis) >= lanes for axis in along_rows)
+    long_rows = any(length_of(axis) >= lanes for axis in along_rows)
     if not rows or (long_terms and not is_window and not long_rows):
         return _across_terms(nest, rows, others, lanes, target)
-    vector = max(along_rows, key=lambda axis: min(_length(axis), lanes), default=rows[-1])
+    vector = max(along_rows, key=lambda axis: min(length_of(axis), lanes), default=rows[-1])
     return _across_rows(nest, rows, others, vector, lanes, target)
 
 
@@ -175,7 +171,7 @@ def _along(
     for axis in reversed(candidates[-2:]):
         taken = _lanes_for(axis, lanes)
         # Guards on an axis that is unrolled in full are decided now.
-        short = isinstance(extent_of(axis), int) and _length(axis) <= 2 * most * taken
+        short = isinstance(extent_of(axis), int) and length_of(axis) <= 2 * most * taken
         unroll = _unroll_for(axis, taken, 2 * most if short else most)
         loops[axis] = Loop(axis, taken, unroll)
         lanes, most = lanes // taken, most // unroll
@@ -205,7 +201,7 @@ def _across_terms(
     for node in nest.reductions:
         position = _main_position(node)
         *outer, last = sorted(
-            node.attribute.axes, key=lambda a: (_is_unit(position, a), _length(a) >= lanes)
+            node.attribute.axes, key=lambda a: (_is_unit(position, a), length_of(a) >= lanes)
         )
         taken = _lanes_for(last, lanes)
         copies = _unroll_for(last, taken, min(4, LATENCY_SLOTS // together))
@@ -225,18 +221,20 @@ def _across_rows(
         if a != vector and _is_multiple(coefficient(position, a), coefficient(position, window))
     )
     neighbour = min(slides, key=lambda axis: stride(position, axis), default=None)
-    sliding = isinstance(extent_of(window), int) and _length(window) <= MAX_WINDOW and not others
+    sliding = isinstance(extent_of(window), int) and length_of(window) <= MAX_WINDOW and not others
     room = target.registers // 2 if len(nest.reductions) == 1 and not others else 2
     room = max(min(room, UNROLLED_OPERATIONS // 8 // _operations(first.args)), 1)
 
     loops = {axis: Loop(axis) for axis in (*(a for a in rows if a != vector), vector, *others)}
     taken = _lanes_for(vector, lanes)
     if neighbour is None and taken < lanes:
-        adjoining = (a for a in rows if a != vector and coefficient(position, a) == _length(vector))
+        adjoining = (
+            a for a in rows if a != vector and coefficient(position, a) == length_of(vector)
+        )
         neighbour = next(adjoining, None)
     if neighbour is not None and (sliding or taken < lanes):
         beside = _lanes_for(neighbour, lanes // taken)
-        most = min(room, target.registers - 4 - min(_length(window), 7), 12)
+        most = min(room, target.registers - 4 - min(length_of(window), 7), 12)
         loops[neighbour] = Loop(neighbour, beside, _unroll_for(neighbour, beside, most))
         loops[vector] = Loop(vector, taken)
     else:
@@ -246,9 +244,9 @@ def _across_rows(
     plans = {}
     for node in nest.reductions:
         *outer, last = node.attribute.axes
-        copies = max(min(LATENCY_SLOTS // slots, _length(last) // 8, 4), 1)
-        whole = isinstance(extent_of(last), int) and _length(last) <= MAX_WINDOW
-        unroll = _length(last) if whole else copies
+        copies = max(min(LATENCY_SLOTS // slots, length_of(last) // 8, 4), 1)
+        whole = isinstance(extent_of(last), int) and length_of(last) <= MAX_WINDOW
+        unroll = length_of(last) if whole else copies
         plans[node] = Accumulation(
             (*map(Loop, outer), Loop(last, 1, unroll)), copies, sliding=whole
         )

@@ -20,7 +20,7 @@ from mgrt._core.graph import Constant
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, substitute
 from mgrt.backends.cpu.products import Product, find_product
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Store, row_major, typical, variables_in
+from mgrt.kernel.loops import Nest, Store, length_of, row_major, variables_in
 from mgrt.kernel.normal_form import normalize
 from mgrt.kernel.packing import is_packable_now, strided_view
 from mgrt.kernel.scalar import FLOAT32, Buffer, Scalar
@@ -60,8 +60,8 @@ def transform(nest: Nest, lanes: int) -> list[Nest]:
     }
     if len(windows) < len(found.terms) - 1 or not windows:
         return [nest]
-    tap = max(reversed(windows), key=extent_of)
-    tiling = _tiling(extent_of(tap))
+    tap = max(reversed(windows), key=length_of)
+    tiling = _tiling(length_of(tap))
     if tiling is None or not _pays(found, tap, windows[tap], tiling, lanes):
         return [nest]
     return [normalize(part) for part in _nests(nest, found, windows, tap, tiling)]
@@ -75,12 +75,12 @@ def _tiling(length: int) -> Tiling | None:
 
 def _pays(found: Product, tap: Expr, row: Expr, tiling: Tiling, lanes: int) -> bool:
     """Compare the vector operations for one tile of outputs."""
-    rows = typical(product(map(extent_of, found.rows)))
-    length = typical(extent_of(row))
+    rows = length_of(*found.rows)
+    length = length_of(row)
     tiles = ceil_div(length, tiling.outputs)
-    columns = typical(product(map(extent_of, found.columns))) / lanes
-    terms = typical(product(map(extent_of, found.terms))) // extent_of(tap)
-    channels = extent_of(found.terms[-1]) / lanes
+    columns = length_of(*found.columns) / lanes
+    terms = length_of(*found.terms) // extent_of(tap)
+    channels = length_of(found.terms[-1]) / lanes
     direct = length * extent_of(tap) * terms * columns
     # A transform's steps wait on memory, where a product's do not.
     transforms = 3 * (tiling.points * channels + tiling.outputs * max(columns, 1))
@@ -160,10 +160,12 @@ def _matrices(tiling: Tiling) -> tuple[Constant, Constant, Constant]:
     finite = POINTS[: tiling.points - 1]
 
     def with_roots(roots: list[Fraction]) -> list[Fraction]:
-        factors = [Fraction(1)]
+        zero, factors = Fraction(0), [Fraction(1)]
         for root in roots:
-            factors = [a - root * b for a, b in zip([0, *factors], [*factors, 0], strict=True)]
-        return factors + [Fraction(0)] * (tiling.points - len(factors))
+            factors = [
+                a - root * b for a, b in zip([zero, *factors], [*factors, zero], strict=True)
+            ]
+        return factors + [zero] * (tiling.points - len(factors))
 
     def powers(count: int) -> list[list[Fraction]]:
         at_infinity = [Fraction(n == count - 1) for n in range(count)]

@@ -15,7 +15,7 @@ from mgrt.backends.cpu.arithmetic import operate
 from mgrt.backends.cpu.ir import Function, Value, integer
 from mgrt.backends.cpu.schedule import Loop, Segment
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.scalar import Guards, Scalar, Check
+from mgrt.kernel.scalar import Check, Guards, Scalar
 
 # The value of each axis in one vector, in terms of loop counters and lane variables.
 Point = dict[Expr, Dim]
