@@ -121,12 +121,13 @@ def _choose_split(nest: Nest, found: Product, columns: Run, terms: list[Run], la
     if not _is_consecutive(found.inputs, found.terms[-1]):
         return 1
     outer = typical(product(extent_of(axis) for run in terms[:-1] for axis in run))
+    epilogue = _epilogue_length(nest)
 
     def operations(split: int) -> float:
         vectors = ceil_div(width, lanes // split)
         steps = outer * (ceil_div(inner, split) + (inner % split != 0))
         # Adding across lanes; and stores that are narrower than a vector, unless rows adjoin.
-        finish = 3 * (split - 1) / split + _epilogue_length(nest) / split + (vectors > 1)
+        finish = 3 * (split - 1) / split + epilogue / split + (vectors > 1)
         return float(vectors * (steps * (1.04 if split > 1 else 1) + finish))
 
     return min((1 << n for n in range(lanes.bit_length() - 1)), key=operations)
