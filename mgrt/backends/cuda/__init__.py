@@ -9,6 +9,7 @@ what, and follows from the nest's structure:
 | other reductions | `rows`: a group of threads for each row |
 | a product with few outputs | `skinny`: a group's lanes split the sum of a small tile |
 | a product with many | `tiled`: a block stages both operands in shared memory |
+| sequential statements | `procedures`: a thread for each point |
 
 Before that, `splitting` cuts up the nests that would leave most of the device idle.
 """
@@ -22,10 +23,11 @@ from mgrt._core.cuda import nvrtc
 from mgrt._core.cuda.driver import Module
 from mgrt._core.cuda.node import CudaNode
 from mgrt._core.node import Kernel
-from mgrt.backends.cuda import points, rows, skinny, tiled
+from mgrt.backends.cuda import points, procedures, rows, skinny, tiled
 from mgrt.backends.cuda.products import find_product, pack_weights
 from mgrt.backends.cuda.splitting import split
 from mgrt.kernel.loops import ENTRY, Nest, Rendered
+from mgrt.kernel.procedures import expand, statements
 
 PRELUDE = Path(__file__).with_name("prelude.cuh").read_text()
 
@@ -39,9 +41,11 @@ class CudaBackend:
         self.fingerprint = f"cuda {settings}\n{nvrtc.INTRINSICS}{PRELUDE}"
 
     def prepare(self, nest: Nest) -> list[Nest]:
-        return split(pack_weights(nest))
+        return [part for step in expand(nest) for part in split(pack_weights(step))]
 
     def render(self, nest: Nest) -> Rendered:
+        if (body := statements(nest)) is not None:
+            return procedures.render(nest, body)
         processors = self.gpu.multiprocessors
         if product := find_product(nest):
             if skinny.suits(product) and not tiled.fills(product, processors):

@@ -10,7 +10,7 @@ import numpy as np
 
 from mgrt._core.sizes import Expr, nonnegative
 from mgrt.kernel import Dim
-from mgrt.kernel.scalar import BOOL, FLOAT16, FLOAT32, HALVES, Scalar, is_float
+from mgrt.kernel.scalar import BOOL, FLOAT16, FLOAT32, Scalar, is_float, is_half
 
 ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
 OPERATORS = {"div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^", "shr": ">>"}
@@ -20,7 +20,7 @@ FUNCTIONS = {"abs": "fabs"} | {n: n for n in ("fma", "sqrt", "floor", "ceil", "t
 
 def value_type(dtype: np.dtype) -> str:
     """The type of a variable. A half type is its bits."""
-    if dtype in HALVES:
+    if is_half(dtype):
         return "u16"
     if dtype.kind == "f":
         return "float" if dtype == FLOAT32 else "double"

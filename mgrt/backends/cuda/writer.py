@@ -191,7 +191,10 @@ class KernelWriter:
         return _buffer_name(self.nest.buffers.index(buffer), buffer)
 
     def store(self, store: Store, value: str) -> None:
-        self.line(f"{self._buffer(store.buffer)}[{self.index(store.position)}] = {value};")
+        self.store_at(store.buffer, self.index(store.position), value)
+
+    def store_at(self, buffer: Buffer, offset: str, value: str) -> None:
+        self.line(f"{self._buffer(buffer)}[{offset}] = {value};")
 
     def store_vector(self, store: Store, vector: str) -> None:
         address = f"{self._buffer(store.buffer)} + {self.index(store.position)}"

@@ -1,0 +1,42 @@
+"""Sequential statements: a thread runs them for each point."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mgrt._core.sizes import ceil_div
+from mgrt.backends.cuda.expressions import value_type
+from mgrt.backends.cuda.writer import WARP, KernelWriter, span
+from mgrt.kernel.loops import Nest, Rendered
+from mgrt.kernel.scalar import Scalar
+
+
+def render(nest: Nest, statements: Sequence[Scalar]) -> Rendered:
+    out, points = KernelWriter(nest), span(nest.axes)
+    out.await_inputs()
+    point = out.let("point", f"(Index)blockIdx.x * {WARP} + threadIdx.x")
+    with out.when(out.below(point, points, WARP)):
+        out.bind(nest.axes, point)
+        _write(out, statements)
+    return out.finish(ceil_div(points, WARP), WARP)
+
+
+def _write(out: KernelWriter, statements: Sequence[Scalar]) -> None:
+    for statement in statements:
+        first, *rest = statement.args
+        if statement.op == "let" and first not in out.known:
+            out.known[first] = out.let("variable", "0", value_type(first.dtype))
+        # The values that a statement names are forgotten with its block.
+        with out.block("while (true)" if statement.op == "while" else ""):
+            if statement.op == "let":
+                out.line(f"{out.known[first]} = {out.value(rest[0])};")
+            elif statement.op == "write":
+                out.store_at(statement.attribute.buffer, out.value(first), out.value(rest[0]))
+            else:
+                variables = dict(out.known)
+                condition = out.value(first)
+                out.known = variables
+                if statement.op == "while":
+                    out.line(f"if (!{condition}) break;")
+                with out.when(condition if statement.op == "when" else "true"):
+                    _write(out, rest)
