@@ -1,16 +1,12 @@
 """The CUDA comp node: graphs, staging, errors and contexts."""
 
 import gc
-import os
-import subprocess
-import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 import standin
+from queues import run_script
 
 import mgrt
 
@@ -62,19 +58,8 @@ def on_gpu(array):
 
 def in_new_process(script, activate=True):
     """What a script prints. It must end cleanly, with nothing to say on its way out."""
-    start = "import standin; standin.activate()\n" if activate else ""
-    paths = [
-        Path(__file__).parent,
-        Path(mgrt.__file__).parents[1],
-        os.environ.get("PYTHONPATH", ""),
-    ]
-    done = subprocess.run(
-        [sys.executable, "-c", f"{start}import mgrt, numpy as np\n{textwrap.dedent(script)}"],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))},
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, done.stderr) == (0, "")
+    done = run_script(script, cuda=activate)
+    assert done.stderr == ""
     return done.stdout
 
 
@@ -285,6 +270,7 @@ def test_a_forked_child_is_refused_and_the_parent_goes_on():
     script = """
         import os, sys, warnings
         warnings.simplefilter("ignore", DeprecationWarning)
+        mgrt.env.cuda_fork_policy = "silent"
         x = mgrt.asarray(np.ones(2), device="gpu0") + 1
         if os.fork() == 0:
             try:

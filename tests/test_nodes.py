@@ -13,7 +13,7 @@ import pytest
 
 import mgrt
 from mgrt._core import pool
-from mgrt._core.env import usable_cpus
+from mgrt._core.settings import usable_cpus
 from mgrt._core.tensor import empty
 
 

@@ -15,10 +15,10 @@ from libcpp.vector cimport vector
 
 from mgrt._core cimport ordering
 from mgrt._core.dtypes cimport BOOL, FLOAT64, INT64, dtype_code, item_size, numpy_dtype
-from mgrt._core.env cimport Environment
+from mgrt._core.env cimport Environment, settings
 from mgrt._core.executable cimport Executable
 from mgrt._core.layout cimport Axes, Span, collapse
-from mgrt._core.node cimport CompNode, Launch, as_node
+from mgrt._core.node cimport HOST, CompNode, Launch
 from mgrt._core.program cimport Program, StepForm
 from mgrt._core.tensor cimport Tensor, as_tensor, new_tensor, new_view
 from mgrt._core.variants cimport compile_program, remember
@@ -33,7 +33,6 @@ from mgrt._core.program import ArgumentSpec
 from mgrt._core.sizes import symbol
 
 cdef Environment env = _env
-cdef CompNode HOST = as_node("cpu")
 
 cdef enum:
     MAX_ENTRIES = 2048
@@ -153,7 +152,7 @@ cdef inline Tensor _run_direct(object primitive, PyObject** operands, int count)
         if type(<object>operands[index]) is Tensor:
             if like == NULL or (<Tensor>operands[index]).rank > (<Tensor>like).rank:
                 like = operands[index]
-    if like == NULL or (<Tensor>like).count == 0:
+    if like == NULL or (<Tensor>like).count == 0 or settings.observing:
         return None
 
     cdef int64_t[1 + MAX_OPERANDS] externals
@@ -201,7 +200,8 @@ cdef inline Tensor _run_direct(object primitive, PyObject** operands, int count)
         slot = direct.program.slots[index]
         arguments[index] = externals[slot] if slot <= count else direct.program.constant_at(slot)
 
-    cdef ordering.Claim claim = ordering.Claim(&spans[0], span_count, False, NULL, NULL)
+    cdef ordering.Claim claim
+    claim.spans, claim.count, claim.writes = &spans[0], span_count, False
     ordering.enter(&claim)
     try:
         result.device.launch(&launch)

@@ -2,10 +2,14 @@
 # mypy: disable-error-code="no-untyped-def, override, misc"
 """The node `cpu`: work runs on the calling thread, helped by the pool, and is done on return."""
 
+from mgrt._core.memory import Heap
 from mgrt._core.node import CompNode, Launcher
 
-class CpuLauncher(Launcher):
+class HostHeap(Heap):
     def __init__(self): ...
+
+class CpuLauncher(Launcher):
+    def __init__(self, node: CompNode): ...
 
 class CpuNode(CompNode):
     """The host."""

@@ -6,8 +6,11 @@ from libc.stdlib cimport free
 from libc.string cimport memcpy
 from posix.stdlib cimport posix_memalign
 
-from mgrt._core.node cimport CompNode, External, Launch, Launcher, Patch, Status, Step
-from mgrt._core.pool cimport run_kernel
+from mgrt._core.accounts cimport open_account
+from mgrt._core.env cimport settings
+from mgrt._core.memory cimport Allocator, Heap
+from mgrt._core.node cimport CompNode, Event, External, Launch, Launcher, Patch, Status, Step
+from mgrt._core.pool cimport Pool, open_pool, run_kernel, run_steps
 
 cdef extern from *:
     """
@@ -20,26 +23,46 @@ cdef extern from *:
     """
     void ask_for_huge_pages "mgrt_ask_for_huge_pages" (void* address, size_t nbytes)
 
+cdef extern from "threads.h" namespace "mgrt" nogil:
+    int64_t nanoseconds()
+
 cdef enum:
-    BRIEF_WORK = 100_000  # a few microseconds: not worth handing the GIL over
     HUGE_PAGE = 1 << 21
+    CACHE_BYTES = 1 << 28
+
+cdef Pool shared_pool = open_pool(0)
+
+
+@cython.no_gc
+cdef class HostHeap(Heap):
+    def __cinit__(self):
+        self.cache_limit = self.largest_cached = CACHE_BYTES
+
+    cdef void* take(self, int64_t nbytes) except? NULL:
+        cdef void* address
+        cdef bint huge = nbytes >= 2 * <int64_t>HUGE_PAGE
+        if posix_memalign(&address, <size_t>HUGE_PAGE if huge else 64, nbytes):
+            return NULL
+        if huge:
+            ask_for_huge_pages(address, nbytes)
+        self.count(nbytes)
+        return address
+
+    cdef void give(self, void* address, int64_t nbytes) noexcept:
+        self.count(-nbytes)
+        free(address)
 
 
 @cython.final
 cdef class CpuLauncher(Launcher):
     cdef Status outcome
-    cdef Step* steps
-    cdef Patch* patches
-    cdef int step_count
-    cdef int patch_count
     cdef bint brief
 
-    def __cinit__(self):
-        self.status = &self.outcome
+    def __cinit__(self, CompNode node not None):
+        self.node, self.status = node, &self.outcome
 
     cdef int bind(self, Step* steps, int step_count, Patch* patches, int patch_count) except -1:
-        self.steps, self.step_count = steps, step_count
-        self.patches, self.patch_count = patches, patch_count
+        Launcher.bind(self, steps, step_count, patches, patch_count)
         cdef double work = 0
         cdef int index
         for index in range(step_count):
@@ -51,21 +74,23 @@ cdef class CpuLauncher(Launcher):
         for index in range(self.patch_count):
             self.patches[index].argument[0] = externals[self.patches[index].external].value
         self.outcome.code = 0
-        if self.brief:
-            self.run_steps()
+        if settings.observing or self.node.finalized:
+            self.node.check_open()
+            self.observe(self.status, program)
+        elif self.brief:
+            self.run_now(self.steps, self.step_count)
         else:
             with nogil:
-                self.run_steps()
+                self.run_now(self.steps, self.step_count)
         if self.outcome.code:
-            raise program.error(self.outcome.code, self.outcome.value, self.outcome.limit)
+            self.raise_failed_check(program)
 
-    cdef void run_steps(self) noexcept nogil:
-        cdef const Step* step = self.steps
-        cdef const Step* end = step + self.step_count
-        while step != end and not self.outcome.code:
-            if step.predicate < 0 or (<const char*>step.launch.arguments[step.predicate])[0]:
-                run_kernel(&step.launch)
-            step += 1
+    cdef int queue_step(self, const Step* step, Status* status) except -1:
+        with nogil:
+            self.run_now(step, 1)
+
+    cdef inline void run_now(self, const Step* steps, int count) noexcept nogil:
+        run_steps(shared_pool, steps, count, &self.outcome, settings.flush_denormals)
 
 
 @cython.final
@@ -74,19 +99,8 @@ cdef class CpuNode(CompNode):
 
     def __cinit__(self):
         self.name = self.backend = "cpu"
-        self.host_memory = True
-
-    cdef void* raw_allocate(self, size_t nbytes) except? NULL:
-        cdef void* address
-        cdef bint huge = nbytes >= 2 * <size_t>HUGE_PAGE
-        if posix_memalign(&address, <size_t>HUGE_PAGE if huge else 64, nbytes):
-            return NULL
-        if huge:
-            ask_for_huge_pages(address, nbytes)
-        return address
-
-    cdef void raw_free(self, void* address) noexcept:
-        free(address)
+        self.host_memory = self.addressable = True
+        self.allocator = Allocator("cpu", HostHeap(), open_account("cpu", "host"))
 
     cdef int upload(self, void* destination, const void* source, size_t nbytes) except -1:
         memcpy(destination, source, nbytes)
@@ -102,7 +116,13 @@ cdef class CpuNode(CompNode):
                 run_kernel(launch)
 
     cdef Launcher new_launcher(self):
-        return CpuLauncher()
+        self.check_open()
+        return CpuLauncher(self)
 
-    cdef int wait(self) except -1:
+    cdef Event record(self, bint timing):
+        cdef Event event = Event.__new__(Event)
+        event.node, event.timing, event.nanoseconds = self, timing, nanoseconds() if timing else 0
+        return event
+
+    cdef int drain(self) except -1:
         return 0

@@ -1,163 +1,163 @@
-"""`mgrt.env`, the one settings object. Each setting starts from the variable MGRT_<NAME>."""
+"""`mgrt.env`, the one settings object. The settings themselves are listed in `settings`."""
 
 cimport cython
+from cpython.object cimport PyObject_GenericGetAttr
 
-import math
-import operator
-import os
+import logging
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from typing import Any
 
-import numpy as np
+from mgrt._core import forking, probing
+from mgrt._core.accounts import open_account
+from mgrt._core.dtypes import NAMES
+from mgrt._core.settings import SETTINGS, initial, parse
 
-from mgrt._core.dtypes import DTYPES, as_dtype
-from mgrt._core.pool import set_thread_limit
+cdef extern from *:
+    """
+    #ifdef __OPTIMIZE__
+    #define MGRT_OPTIMIZED 1
+    #else
+    #define MGRT_OPTIMIZED 0
+    #endif
+    """
+    bint MGRT_OPTIMIZED
 
+cdef int MOST_THREADS = 256
+cdef object UNREAD = object()  # stands for a default that is costly to find
 
-def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup"), member: Path = Path("/proc/self/cgroup")):
-    """The CPUs that this process may run on, or as many as its quota keeps busy, if fewer."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    groups = [Path(line.partition(":/")[2]) for line in _text(member).splitlines()]
-    # A quota on any ancestor binds too. Version 2 has one file for it, and version 1 has two.
-    for group in {ancestor for own in groups for ancestor in (own, *own.parents)}:
-        old = cgroups / "cpu" / group
-        words = _text(cgroups / group / "cpu.max").split() or (
-            _text(old / "cpu.cfs_quota_us").split() + _text(old / "cpu.cfs_period_us").split()
-        )
-        if len(words) == 2 and words[0].isdigit():
-            count = min(count, math.floor(int(words[0]) / int(words[1])))
-    return max(count or 1, 1)
-
-
-cdef str _text(path):
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
-
-
-def _default_cache_dir():
-    from platformdirs import user_cache_path  # slow to import, and seldom needed
-
-    return user_cache_path("mgrt")
-
-
-def _parse_threads(value):
-    count = int(value) if isinstance(value, str) else operator.index(value)
-    if count < 1:
-        raise ValueError("expected at least 1")
-    return count
-
-
-def _parse_float(value):
-    dtype = as_dtype(value)
-    if dtype.kind in "biu":
-        raise ValueError("expected a floating-point dtype")
-    return dtype
-
-
-def _parse_features(value):
-    if value not in ("host", "avx2"):
-        raise ValueError("expected 'host' or 'avx2'")
-    return value
-
-
-# For each setting, how to check a value and how to find the default.
-cdef dict SETTINGS = {
-    "max_threads": (_parse_threads, usable_cpus),
-    "default_float": (_parse_float, lambda: "float32"),
-    "cache_dir": (lambda value: Path(value).expanduser(), _default_cache_dir),
-    "cpu_features": (_parse_features, lambda: "host"),
-}
-
-
-cdef object _parse(str name, object value, str source):
-    try:
-        return SETTINGS[name][0](value)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{source} cannot be {value!r}: {error}") from None
+logger: logging.Logger = logging.getLogger("mgrt")
+cdef object to_stderr = logging.StreamHandler()
+to_stderr.setFormatter(logging.Formatter("mgrt: %(message)s"))
 
 
 @cython.final
 cdef class Environment:
-    """The settings of this process."""
+    """The settings of this process, as attributes. Each starts from the variable MGRT_<NAME>."""
 
     def __cinit__(self):
-        self.settings = {}
-        self.apply()
+        self.values, self.lock = {"verbose": False}, threading.RLock()
+        self.change({name: UNREAD if name == "cache_dir" else initial(name) for name in SETTINGS})
+        forking.child_resets.append(self.lock._at_fork_reinit)
 
-    cdef object get(self, str name):
-        if name not in self.settings:
-            variable = f"MGRT_{name.upper()}"
-            value = os.environ.get(variable) or SETTINGS[name][1]()
-            self.settings[name] = _parse(name, value, variable)
-        return self.settings[name]
+    def __getattribute__(self, name: str) -> Any:
+        value = self.values.get(name, self)
+        if value is UNREAD:
+            value = self.values[name] = initial(name)
+        return PyObject_GenericGetAttr(self, name) if value is self else value
 
-    cdef int set(self, str name, object value) except -1:
-        self.settings[name] = _parse(name, value, f"env.{name}")
-        self.apply()
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in SETTINGS:
+            read_only = hasattr(Environment, name)
+            raise AttributeError(f"env.{name} is read-only" if read_only else _unknown(name))
+        self.change({name: parse(name, value, f"env.{name}")})
 
-    cdef int apply(self) except -1:
-        set_thread_limit(self.max_threads)
-        self.fingerprint = 2 * DTYPES.index(self.default_float) + (self.cpu_features == "avx2")
+    def __dir__(self) -> list[str]:
+        return [*SETTINGS, *dir(Environment)]
 
-    @property
-    def max_threads(self) -> int:
-        """The most threads that work on one CPU kernel, the caller included."""
-        return self.get("max_threads")
-
-    @max_threads.setter
-    def max_threads(self, value: int) -> None:
-        self.set("max_threads", value)
-
-    @property
-    def default_float(self) -> np.dtype:
-        """The dtype of floats that are created without one."""
-        return self.get("default_float")
-
-    @default_float.setter
-    def default_float(self, value: object) -> None:
-        self.set("default_float", value)
-
-    @property
-    def cache_dir(self) -> Path:
-        """Where compiled kernels are kept between processes."""
-        return self.get("cache_dir")
-
-    @cache_dir.setter
-    def cache_dir(self, value: str | Path) -> None:
-        self.set("cache_dir", value)
-
-    @property
-    def cpu_features(self) -> str:
-        """The instructions that CPU kernels may use: "host" or "avx2"."""
-        return self.get("cpu_features")
-
-    @cpu_features.setter
-    def cpu_features(self, value: str) -> None:
-        self.set("cpu_features", value)
+    cdef int change(self, dict values) except -1:
+        with self.lock:
+            if values.get("verbose", self.values["verbose"]) != self.values["verbose"]:
+                _set_verbose(values["verbose"])
+            self.values.update(values)
+            _publish(self.values)
+            self.fingerprint = _fingerprint(self.values)
 
     @contextmanager
-    def override(self, **settings: object) -> Iterator[None]:
+    def override(self, **values: object) -> Iterator[None]:
         """Change settings, for every thread, until the `with` block ends."""
-        for name in settings.keys() - SETTINGS.keys():
-            raise TypeError(f"there is no setting {name!r}; there are {', '.join(SETTINGS)}")
-        before = {name: self.settings.get(name) for name in settings}
+        for name in values.keys() - SETTINGS.keys():
+            raise TypeError(_unknown(name))
+        before = {name: self.values[name] for name in values}
+        self.change({name: parse(name, value, f"env.{name}") for name, value in values.items()})
         try:
-            for name, value in settings.items():
-                self.set(name, value)
             yield
         finally:
-            for name, value in before.items():
-                if value is None:  # it had not been read, and its default may be costly
-                    self.settings.pop(name, None)
-                else:
-                    self.settings[name] = value
-            self.apply()
+            self.change(before)
+
+    # Memory
+
+    def set_memory_limit(self, where: object, nbytes: int | None) -> None:
+        """Limit the live bytes of "host", "device" (all GPUs) or a node's device. None lifts it."""
+        _account(where).limit = nbytes
+
+    def memory_limit(self, where: object) -> int | None:
+        """The limit that `set_memory_limit` has set."""
+        return _account(where).limit
+
+    def memory_used(self, where: object) -> int:
+        """The live bytes of "host", "device" (all GPUs) or a node's device."""
+        return _account(where).used
+
+    def leaks(self) -> list[Any]:
+        """The buffers that were allocated under `detect_leaks` and are still in use."""
+        from mgrt._core.memory import surviving_buffers  # which cimports this module
+
+        return surviving_buffers()
+
+    # Facts
+
+    @property
+    def cpu_only(self) -> bool:
+        """Whether there is no GPU to use."""
+        return not probing.gpus()
+
+    @property
+    def capabilities(self) -> list[tuple[int, int]]:
+        """The compute capability of each GPU."""
+        return [gpu.capability for gpu in probing.gpus()]
+
+    @property
+    def debug_build(self) -> bool:
+        """Whether the native core was compiled without optimisation."""
+        return not MGRT_OPTIMIZED
+
+    @property
+    def blas_version(self) -> tuple[int, int, int] | None:
+        """The version of cuBLASLt, or None if it is not installed."""
+        return probing.blas_version()
 
     def __repr__(self):
-        return f"env({', '.join([f'{name}={self.get(name)}' for name in SETTINGS])})"
+        return f"env({', '.join([f'{name}={getattr(self, name)}' for name in SETTINGS])})"
+
+
+cdef str _unknown(str name):
+    return f"there is no setting {name!r}; there are {', '.join(SETTINGS)}"
+
+
+cdef object _account(object where):
+    from mgrt._core.node import as_node  # which cimports this module
+
+    if where in ("host", "device"):
+        return open_account(where)
+    return as_node(where).allocator.account
+
+
+cdef int _set_verbose(bint verbose) except -1:
+    logger.setLevel(logging.DEBUG if verbose else logging.NOTSET)
+    if not verbose:
+        logger.removeHandler(to_stderr)
+    elif not logger.hasHandlers():
+        logger.addHandler(to_stderr)
+
+
+cdef int _publish(dict values) except -1:
+    settings.elementwise_threshold = values["elementwise_threshold"]
+    settings.subarray_threshold = values["subarray_threshold"]
+    settings.max_threads = min(values["max_threads"], MOST_THREADS)
+    settings.max_op_threads = min(values["max_op_threads"] or MOST_THREADS, MOST_THREADS)
+    settings.flush_denormals = values["flush_denormals"]
+    settings.detect_leaks = values["detect_leaks"]
+    settings.debug, settings.profiling = values["debug"], values["profiling"]
+    settings.observing = settings.debug or settings.profiling
+
+
+cdef int _fingerprint(dict values) except -1:
+    cdef int fingerprint = NAMES.index(values["default_float"].name)
+    for name in ("precision_boost", "flush_denormals", "memory_reuse"):
+        fingerprint = 2 * fingerprint + values[name]
+    return 2 * fingerprint + (values["cpu_features"] == "avx2")
 
 
 env: Environment = Environment()

@@ -1,8 +1,15 @@
 """The runtime's own errors. Each also derives from the built-in that a caller would catch."""
 
+from typing import Any
+
 
 class Error(Exception):
     """The base of every error that is mgrt's own."""
+
+    # Where in a graph it arose, if it did.
+    operator: Any = None
+    trackers: tuple[Any, ...] = ()
+    forward_trackers: tuple[Any, ...] = ()
 
 
 class GraphError(Error, ValueError):
@@ -18,4 +25,14 @@ class DeviceError(Error, RuntimeError):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """An allocation was refused."""
+    """An allocation was refused. `limit` is None unless it was one of mgrt's that refused it."""
+
+    def __init__(
+        self,
+        message: str,
+        limit: int | None = None,
+        in_use: int | None = None,
+        requested: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.limit, self.in_use, self.requested = limit, in_use, requested

@@ -33,9 +33,3 @@ cdef bint reshape_steps(
     int rank, const int64_t* extents, const int64_t* steps,
     int new_rank, const int64_t* new_extents, int64_t* new_steps,
 ) noexcept nogil
-
-# Copies between non-empty host arrays that do not overlap. `steps` are the target's, then the
-# source's; they and `extents` are clobbered.
-cdef void copy_elements(
-    char* target, const char* source, int rank, int64_t* extents, Axes* steps, int size
-) noexcept nogil

@@ -1,18 +1,8 @@
 # cython: cdivision=True
-"""Strided layouts: their reach, their simplest form, and copies between them on the host."""
+"""Strided layouts: their reach and their simplest form."""
 
-from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.stdlib cimport llabs
+from libc.stdint cimport int64_t
 from libc.string cimport memcpy
-
-ctypedef fused Element:
-    uint8_t
-    uint16_t
-    uint32_t
-    uint64_t
-
-cdef enum:
-    TILE = 32  # a transpose goes tile by tile, so that both sides use whole cache lines
 
 
 cdef Span span_of(
@@ -69,65 +59,3 @@ cdef bint reshape_steps(
         left //= new_extents[axis]
         step *= new_extents[axis]
     return True
-
-
-cdef void copy_elements(
-    char* target, const char* source, int rank, int64_t* extents, Axes* steps, int size
-) noexcept nogil:
-    rank = collapse(rank, extents, steps, 2)
-    if rank == 0:
-        memcpy(target, source, size)
-        return
-    # Bring the axis along which the source is densest next to the last one.
-    cdef int axis, rows = rank - 2
-    for axis in range(rows):
-        if 0 < llabs(steps[1][axis]) < llabs(steps[1][rows]):
-            extents[axis], extents[rows] = extents[rows], extents[axis]
-            steps[0][axis], steps[0][rows] = steps[0][rows], steps[0][axis]
-            steps[1][axis], steps[1][rows] = steps[1][rows], steps[1][axis]
-    if size == 1:
-        _copy(<uint8_t*>target, <uint8_t*>source, rank, extents, steps[0], steps[1])
-    elif size == 2:
-        _copy(<uint16_t*>target, <uint16_t*>source, rank, extents, steps[0], steps[1])
-    elif size == 4:
-        _copy(<uint32_t*>target, <uint32_t*>source, rank, extents, steps[0], steps[1])
-    else:
-        _copy(<uint64_t*>target, <uint64_t*>source, rank, extents, steps[0], steps[1])
-
-
-cdef void _copy(
-    Element* target, Element* source, int rank,
-    const int64_t* extents, const int64_t* target_steps, const int64_t* source_steps,
-) noexcept nogil:
-    cdef int64_t at, row = 0, column
-    if rank == 1:
-        _copy_row(target, source, extents[0], target_steps[0], source_steps[0])
-    elif rank == 2 and 0 < llabs(source_steps[0]) < llabs(source_steps[1]):
-        while row < extents[0]:
-            column = 0
-            while column < extents[1]:
-                for at in range(row, min(row + <int>TILE, extents[0])):
-                    _copy_row(
-                        target + at * target_steps[0] + column * target_steps[1],
-                        source + at * source_steps[0] + column * source_steps[1],
-                        min(<int>TILE, extents[1] - column), target_steps[1], source_steps[1],
-                    )
-                column += TILE
-            row += TILE
-    else:
-        for at in range(extents[0]):
-            _copy(
-                target + at * target_steps[0], source + at * source_steps[0], rank - 1,
-                extents + 1, target_steps + 1, source_steps + 1,
-            )
-
-
-cdef inline void _copy_row(
-    Element* target, Element* source, int64_t count, int64_t target_step, int64_t source_step
-) noexcept nogil:
-    cdef int64_t at
-    if target_step == 1 and source_step == 1:
-        memcpy(target, source, count * sizeof(Element))
-    else:
-        for at in range(count):
-            target[at * target_step] = source[at * source_step]

@@ -1,12 +1,29 @@
-"""Comp nodes: their interface, and their names."""
+"""Comp nodes: their interface, and all that they do alike.
 
+A node's backlog pairs each thing that queued work needs with an event after that work. Whoever
+next touches the node lets go of what has been passed, and finds the jobs among it that failed.
+"""
+
+cimport cython
 from cpython.object cimport PyObject
+from libc.stdint cimport int64_t
 
+from mgrt._core.env cimport settings
 from mgrt._core.vectorcall cimport positional_count
 
-import re
+import atexit
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from types import MethodType
 
+from mgrt._core import naming, session
+from mgrt._core.env import env, logger
 from mgrt._core.errors import DeviceError
+from mgrt._core.handle import Handle
+from mgrt._core.profiling import profiler
 
 cdef extern from *:
     """
@@ -15,10 +32,15 @@ cdef extern from *:
     """
     void set_constructor "mgrt_set_constructor" (object cls, void* function)
 
-cdef dict by_name = {}
-cdef dict by_stream = {}
+cdef Py_ssize_t MOST_FAILURES = 1024  # that a caller who never waits can pile up
+
+cdef dict nodes = {}       # by their own names
+cdef dict by_name = {}     # by every spelling seen, except those of the default device
+cdef dict dependents = {}  # what `on_finalize` was given, oldest first
+cdef object this_thread = threading.local()
 
 
+@cython.no_gc_clear
 cdef class Kernel:
     """Machine code at `address`, which stays loaded while `owner` lives."""
 
@@ -28,12 +50,159 @@ cdef class Kernel:
         self.block_threads = block_threads
         self.shared_bytes = shared_bytes
 
+    def __dealloc__(self):
+        # A GPU's driver waits before it unloads code; a CPU queue has to be told.
+        for node in list(nodes.values()):
+            if (<CompNode>node).addressable:
+                (<CompNode>node).hold(self.owner)
+
+
+cdef class Event:
+    """A point in a node's queue. `node.record_event()` makes one."""
+
+    def __init__(self) -> None:
+        raise TypeError("make an Event with node.record_event()")
+
+    cdef bint reached(self) except -1:
+        return True
+
+    cdef int join(self) except -1:
+        return 0
+
+    cdef double seconds_since(self, Event start) except? -1:
+        return (self.nanoseconds - start.nanoseconds) * 1e-9
+
+    def query(self) -> bool:
+        """Whether the work before it has ended. It does not wait."""
+        self.node.check_open()
+        return self.reached()
+
+    def synchronize(self) -> None:
+        """Wait for the work before it, and raise that work's errors."""
+        self.node.check_open()
+        self.join()
+        _raise_failure(self.node, True)
+
+    def elapsed_time(self, Event end not None) -> float:
+        """The seconds from this event to `end`, after waiting for both."""
+        if not (self.timing and end.timing):
+            raise ValueError("both events must be recorded with timing=True")
+        if (self.node.backend, self.node.device_index) != (end.node.backend, end.node.device_index):
+            raise ValueError(f"{self.node} and {end.node} have different clocks")
+        self.node.check_open()
+        self.join()
+        end.join()
+        return end.seconds_since(self)
+
+    def _join(self) -> None:
+        self.join()
+
+
+@cython.final
+cdef class Job:
+    cdef object failure(self):
+        if self.error is None and self.status.code:
+            self.error = self.program.error(self.status.code, self.status.value, self.status.limit)
+        return self.error
+
+
+cdef Job new_job(object program, object callback):
+    cdef Job job = Job.__new__(Job)
+    job.status, job.program, job.callback = &job.own_status, program, callback
+    cdef Outcome outcome = getattr(this_thread, "outcome", None)
+    if outcome is not None:
+        job.outcome = weakref.ref(outcome)
+        outcome.jobs.append(job)
+    return job
+
+
+cdef void call_back(void* job) noexcept nogil:
+    with gil:
+        try:
+            (<Job>job).callback()
+        except BaseException as error:
+            (<Job>job).error = error
+
+
+@cython.final
+cdef class Outcome:
+    """The end and the error of the work that one thread queues inside a `with` block."""
+
+    cdef list jobs
+    cdef list events
+    cdef object outer
+    cdef object __weakref__
+
+    def __cinit__(self):
+        self.jobs, self.events = [], []
+
+    def __enter__(self) -> Outcome:
+        self.outer, this_thread.outcome = getattr(this_thread, "outcome", None), self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        this_thread.outcome, self.outer = self.outer, None
+
+    def watch(self, CompNode node not None) -> None:
+        """Count what has been queued on `node` by now as part of the work."""
+        self.events.append(node.record(False))
+
+    def done(self) -> bool:
+        """Whether the work has ended. It does not wait."""
+        return all([(<Event>event).reached() for event in self.events])
+
+    def wait(self) -> BaseException | None:
+        """Wait for the work, and give its first error, which no node will raise after this."""
+        for event in self.events:
+            (<Event>event).join()
+        cdef list failed = [job for job in self.jobs if (<Job>job).failure() is not None]
+        for job in failed:
+            (<Job>job).reported = True
+        return (<Job>failed[0]).error if failed else None
+
 
 cdef class Launcher:
     cdef int bind(self, Step* steps, int step_count, Patch* patches, int patch_count) except -1:
-        raise NotImplementedError
+        self.steps, self.step_count = steps, step_count
+        self.patches, self.patch_count = patches, patch_count
+        self.checks.clear()
+        cdef int step, position
+        for step in range(0 if self.node.host_memory else step_count):
+            for position in range(steps[step].launch.argument_count):
+                if steps[step].launch.arguments[position] == <int64_t>self.status:
+                    self.checks.push_back(Patch(step, -1, &steps[step].launch.arguments[position]))
 
     cdef int run(self, const External* externals, int external_count, object program) except -1:
+        raise NotImplementedError
+
+    cdef void report_to(self, Status* status) noexcept:
+        for check in self.checks:
+            check.argument[0] = <int64_t>status
+
+    cdef int raise_failed_check(self, object program) except -1:
+        cdef Status status = self.status[0]
+        if status.code:
+            self.status.code = 0
+            raise program.error(status.code, status.value, status.limit)
+
+    cdef int observe(self, Status* status, object program) except -1:
+        cdef int index
+        for index in range(self.step_count):
+            name = program.steps[self.first_step + index].name
+            if settings.profiling:
+                with profiler.measure(name, self.node):
+                    self.queue_step(&self.steps[index], status)
+            else:
+                self.queue_step(&self.steps[index], status)
+            if settings.debug and status == self.status:
+                try:
+                    self.node.drain()
+                    self.raise_failed_check(program)
+                except Exception as error:
+                    error.add_note(f"in step {self.first_step + index} ({name}) on {self.node}")
+                    raise
+
+    cdef int queue_step(self, const Step* step, Status* status) except -1:
         raise NotImplementedError
 
 
@@ -41,22 +210,18 @@ cdef class CompNode:
     """One in-order queue on one device. `CompNode(name)` gives the one object for that queue."""
 
     def __cinit__(self, *arguments: object):
-        from mgrt._core.memory import Allocator  # which cimports this module
-
         if type(self) is CompNode:
             raise TypeError("a comp node is found by its name: CompNode('cpu')")
-        self.allocator = Allocator(self)
-
-    cdef void* raw_allocate(self, size_t nbytes) except? NULL:
-        raise NotImplementedError
-
-    cdef void raw_free(self, void* address) noexcept:
-        pass
+        self.programs, self.backlog = weakref.WeakSet(), deque()
+        self.failures, self.sources = [], set()
 
     cdef int upload(self, void* destination, const void* source, size_t nbytes) except -1:
         raise NotImplementedError
 
     cdef int download(self, void* destination, const void* source, size_t nbytes) except -1:
+        raise NotImplementedError
+
+    cdef int fetch(self, void* destination, CompNode peer, void* source, size_t nbytes) except -1:
         raise NotImplementedError
 
     cdef int launch(self, const Launch* launch) except -1:
@@ -65,17 +230,105 @@ cdef class CompNode:
     cdef Launcher new_launcher(self):
         raise NotImplementedError
 
-    cdef int wait(self) except -1:
+    cdef Event record(self, bint timing):
         raise NotImplementedError
+
+    cdef int follow(self, Event event) except -1:
+        if not event.reached():
+            self.add_callback(event._join)
+
+    cdef int queue_callback(self, Job job) except -1:
+        raise NotImplementedError
+
+    cdef int drain(self) except -1:
+        raise NotImplementedError
+
+    cdef int wait(self) except -1:
+        _settle(self)
+        # Inside an Outcome, the errors of earlier work would be taken for its own.
+        if (self.failures or self.sources) and getattr(this_thread, "outcome", None) is None:
+            _raise_failure(self, False)
+
+    cpdef int hold(self, object needed) except -1:
+        """Keep an object alive until the work that has been queued so far is done."""
+        if self.host_memory or self.finalized:
+            return 0
+        self.held_count += 1
+        self.backlog.append([self.held_count, None, needed])
+        # Destructors call this, also where the driver may not be called. The entry then stays.
+        with suppress(DeviceError):
+            _collect(self, 0)
+
+    cdef int check_open(self) except -1:
+        if self.finalized:
+            raise finalized_error(self.name)
 
     def synchronize(self) -> None:
         """Wait for the queued work, and raise its errors."""
-        self.wait()
+        _settle(self)
+        _raise_failure(self, True)
+
+    def record_event(self, timing: bool = False) -> Event:
+        """An event after the work that has been queued so far."""
+        self.check_open()
+        return self.record(timing)
+
+    def wait_event(self, Event event not None) -> None:
+        """Make work that is queued from now on wait for an event of any node."""
+        self.check_open()
+        event.node.check_open()
+        if event.node is not self:
+            self.follow(event)
+            self.sources.add(event.node)
+
+    def add_callback(self, callback: Callable[[], object]) -> None:
+        """Call a function on the host when the queue gets here. Later work waits for it."""
+        self.check_open()
+        if not callable(callback):
+            raise TypeError(f"a callback is a function of no arguments, not {callback!r}")
+        if self.host_memory:
+            callback()
+        else:
+            job = new_job(None, callback)
+            self.queue_callback(job)
+            self.hold(job)
 
     def memory_stats(self) -> dict[str, int]:
-        """`live_bytes`, `live_blocks`, `peak_bytes` and `cached_bytes` of this node's memory."""
-        names = ("live_bytes", "live_blocks", "peak_bytes", "cached_bytes")
-        return {name: getattr(self.allocator, name) for name in names}
+        """The bytes that are live, cached and reserved, their peaks, and the largest free block."""
+        return self.allocator.stats()
+
+    def reset_peak_stats(self) -> None:
+        """Bring the peaks of `memory_stats` down to the present figures."""
+        self.allocator.reset_peaks()
+
+    def empty_cache(self) -> None:
+        """Give the idle arenas and the cached blocks back to the system."""
+        _drop_idle_arenas(self)
+        self.allocator.trim()
+
+    @property
+    def handle(self) -> Handle:
+        """The vendor library's handle and the operator instances, made on first use."""
+        self.check_open()
+        if self.library is None:
+            handle = Handle(self)
+            self.library = self.library or handle  # another thread may have been quicker
+        return self.library
+
+    def on_finalize(self, callback: Callable[[], object]) -> None:
+        """Have `mgrt.finalize` call a function. A method does not keep its object alive."""
+        self.check_open()
+        key = object()
+        if isinstance(callback, MethodType):
+            dependents[key] = weakref.WeakMethod(callback, lambda _: dependents.pop(key, None))
+        else:
+            dependents[key] = lambda: callback
+
+    def adopt(self, program: object) -> None:
+        """Note a new program, whose idle arenas can then be dropped when memory is short."""
+        self.check_open()
+        session.engine.use()
+        self.programs.add(program)
 
     def __reduce__(self):
         return CompNode, (self.name,)
@@ -87,50 +340,160 @@ cdef class CompNode:
         return f"CompNode({self.name!r})"
 
 
+# Queued work and its errors
+
+
+cdef inline int _settle(CompNode node) except -1:
+    node.check_open()
+    cdef int64_t passed = node.held_count
+    node.drain()
+    if node.backlog:
+        _collect(node, passed)
+
+
+cdef int _collect(CompNode node, int64_t passed) except -1:
+    """Let go of the entries up to number `passed`, and of later ones whose event was reached."""
+    backlog = node.backlog
+    if backlog and backlog[-1][0] > passed and backlog[-1][1] is None:
+        entry = backlog[-1]
+        entry[1] = node.record(False)
+    while backlog:
+        entry = backlog[0]
+        if entry[0] > passed:
+            if entry[1] is None:
+                entry[1] = node.record(False)
+            if not (<Event>entry[1]).reached():
+                break
+        if backlog and backlog[0] is entry:  # asking may have let another thread in
+            needed = backlog.popleft()[2]
+            if type(needed) is Job and (<Job>needed).failure() is not None:
+                node.failures.append(needed)
+                del node.failures[MOST_FAILURES:]
+
+
+cdef int _raise_failure(CompNode node, bint every) except -1:
+    """Raise the first error of ended work here or upstream, and forget the others.
+
+    Unless `every`, an error is left to its Outcome while that lives.
+    """
+    cdef list upstream = [node], failed = []
+    cdef CompNode source
+    cdef Job job
+    for source in upstream:
+        upstream += [other for other in source.sources if other not in upstream]
+        _collect(source, 0)
+    for source in reversed(upstream):
+        jobs, source.failures = source.failures, []
+        for job in jobs:
+            if not job.reported:
+                owned = job.outcome is not None and job.outcome() is not None
+                (source.failures if owned and not every else failed).append(job)
+    node.sources = {source for source in upstream[1:] if source.backlog or source.failures}
+    if failed:
+        raise (<Job>failed[0]).error
+
+
+cdef int _drop_idle_arenas(CompNode node) except -1:
+    with suppress(DeviceError):  # a lost device must not stop the others from making room
+        _collect(node, 0)
+    for reference in node.programs.data.copy():  # which, unlike iterating, is atomic
+        if (program := reference()) is not None:
+            program.drop_contexts()
+
+
+def drop_idle_arenas() -> None:
+    """Free the arenas that no run is using, on every node."""
+    for node in list(nodes.values()):
+        _drop_idle_arenas(node)
+
+
+# Opening and closing
+
+
 cpdef CompNode as_node(object device):
     """The node that `device` is, or names."""
     if isinstance(device, CompNode):
         return device
     if not isinstance(device, str):
         raise TypeError(f"a device is a CompNode or a name such as 'cpu' or 'gpu0', not {device!r}")
-    node = by_name.get(device)
-    return by_name.setdefault(device, _open(str(device))) if node is None else node
+    return by_name.get(device) or _open(str(device))
 
 
 cdef CompNode _open(str name):
-    if name == "cpu":
-        from mgrt._core.cpu import CpuNode
+    place = naming.parse(name)
+    try:
+        node = nodes.get(place.name) or register(place.open())
+    except DeviceError:
+        if not name.startswith("xpu"):
+            raise
+        node = as_node("cpu")
+    if not place.is_default:
+        by_name[name] = node
+    return node
 
-        return CpuNode()
-    if name == "cpu:default":
-        return as_node("cpu")
-    if match := re.fullmatch(r"([cgx]pu):(\d+)", name):
-        kind, number = match.groups()
-        raise DeviceError(
-            f"{name!r} is ambiguous: device {number} is spelled '{kind}{number}', "
-            f"and stream {number} of the first device '{kind}0:{number}'"
-        )
-    if match := re.fullmatch(r"gpux?|gpu(\d{1,9})(?::(\d{1,9}))?|cuda(?::(\d{1,9}))?", name):
-        return _open_gpu(int(match[1] or match[3] or 0), int(match[2] or 0))
-    if re.fullmatch(r"xpu(x|\d+)?", name):
-        try:
-            return as_node("g" + name[1:])
-        except DeviceError:
-            return as_node("cpu")
-    raise DeviceError(
-        f"there is no comp node {name!r}; the names are cpu, gpuN, gpuN:S, cuda:N and xpu"
+
+def register(CompNode node not None) -> CompNode:
+    """Make a new node known by its name. Returns the one that has that name from now on."""
+    global HOST
+    node = by_name[node.name] = nodes.setdefault(node.name, node)
+    if node.host_memory:
+        HOST = node
+    logger.debug("opened %s", node)
+    return node
+
+
+def open_nodes() -> list[CompNode]:
+    """The nodes that have been opened, oldest first."""
+    return list(nodes.values())
+
+
+def finalized_error(name: str) -> DeviceError:
+    return DeviceError(
+        f"this belongs to a node {name} that mgrt.finalize() has closed; make it again"
     )
 
 
-cdef CompNode _open_gpu(int device_index, int stream_index):
+def finalize() -> None:
+    """Wait for all work, tell the dependents newest first, and close every node and session.
+
+    What was made on those nodes can only be freed from then on. Names give new nodes. The first
+    error of queued work or of a dependent is raised at the end.
+    """
+    cdef list errors = []
+    cdef CompNode node
+    for node in open_nodes():
+        _attempt(node.synchronize, errors)
+    while dependents:
+        if (callback := dependents.popitem()[1]()) is not None:
+            _attempt(callback, errors)
+    for each in (session.engine, session.device):
+        _attempt(lambda: each.close(force=True), errors)
+    for node in open_nodes():
+        _attempt(node.synchronize, errors)
+        node.operators = node.library = None
+    for leak in env.leaks():
+        logger.warning("still allocated: %s", leak)
+    closing = open_nodes()
+    nodes.clear()
+    by_name.clear()
+    for node in closing:
+        node.finalized = True
+        node.allocator.close()
+    as_node("cpu")
+    if errors:
+        raise errors[0]
+
+
+cdef int _attempt(object action, list errors) except -1:
     try:
-        from mgrt._core.cuda.node import open_node
-    except ImportError as error:
-        raise DeviceError(
-            f"CUDA needs Linux and the package cuda-bindings 13, and did not load: {error}"
-        ) from error
-    key = (device_index, stream_index)
-    return by_stream.get(key) or by_stream.setdefault(key, open_node(device_index, stream_index))
+        action()
+    except Exception as error:
+        errors.append(error)
+
+
+def _finalize_at_exit() -> None:
+    with suppress(DeviceError):  # a lost device was reported when it was used
+        finalize()
 
 
 cdef object _construct(object cls, PyObject** arguments, size_t flags, PyObject* keywords):
@@ -142,3 +505,4 @@ cdef object _construct(object cls, PyObject** arguments, size_t flags, PyObject*
 # An extension type has no `__new__` that could return an existing object. Subclasses do not
 # inherit this slot, so they are constructed as usual.
 set_constructor(CompNode, <void*>_construct)
+atexit.register(_finalize_at_exit)

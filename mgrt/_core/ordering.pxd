@@ -8,8 +8,10 @@ cdef struct Claim:
     bint writes  # whether any span is written
     Claim* earlier
     Claim* later
+    size_t thread
 
 
-# Returns once every earlier claim that conflicts with this one has left.
+# Returns once every earlier claim that conflicts with this one has left. It sets the links
+# and the thread. A host callback may use what its run has claimed, so one thread's never conflict.
 cdef int enter(Claim* claim) except -1
 cdef void leave(Claim* claim) noexcept

@@ -9,6 +9,9 @@ import threading
 
 from mgrt._core import forking
 
+cdef extern from "threads.h" namespace "mgrt":
+    size_t thread_identity()
+
 cdef Claim* latest = NULL
 cdef int waiting = 0
 cdef object someone_left = threading.Condition()
@@ -19,6 +22,7 @@ cdef int enter(Claim* claim) except -1:
     claim.earlier = latest
     claim.later = NULL
     latest = claim
+    claim.thread = thread_identity()
     if claim.earlier != NULL:
         claim.earlier.later = claim
         if _blocked(claim):
@@ -59,7 +63,7 @@ cdef void _wake_waiters() noexcept:
 cdef bint _blocked(const Claim* claim) noexcept:
     cdef const Claim* other = claim.earlier
     while other != NULL:
-        if _disturbs(claim, other) or _disturbs(other, claim):
+        if other.thread != claim.thread and (_disturbs(claim, other) or _disturbs(other, claim)):
             return True
         other = other.earlier
     return False

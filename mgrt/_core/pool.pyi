@@ -5,7 +5,7 @@
 Thread i starts on the i-th share of the tasks, so successive kernels find their data in the same
 core's cache, and then steals from the other shares. The caller offers the job to each worker, and
 takes back the offers that are still open when it runs out of tasks: it never waits for a worker to
-wake up. One caller has the pool at a time; any other runs its kernel alone.
+wake up. One caller has a pool at a time; any other runs its kernel alone.
 """
 
 from _typeshed import Incomplete
@@ -13,11 +13,9 @@ from typing_extensions import TypeAlias
 
 Worker: TypeAlias = Incomplete
 Share: TypeAlias = Incomplete
-
-def set_thread_limit(count: int) -> None:
-    """Let at most `count` threads work on a kernel."""
+Team: TypeAlias = Incomplete
 
 def worker_count() -> int:
-    """How many workers have been started."""
+    """How many workers have been started, in all pools."""
 
 def _forget_workers() -> None: ...

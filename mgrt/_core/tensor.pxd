@@ -29,7 +29,7 @@ cdef class Tensor(Array):
     cdef object __weakref__
 
     cdef Span span(self) noexcept
-    # A NumPy array over the same addresses. Only on a host node may its elements be touched.
+    # A NumPy array over the same addresses. Touch it only if the node is `addressable`.
     cdef object alias(self)
 
 

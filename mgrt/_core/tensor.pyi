@@ -33,8 +33,10 @@ class Tensor(Array, Buffer):
     def dtype(self) -> cnp.dtype: ...
     @property
     def _offset(self) -> int: ...
+    @property
+    def _is_contiguous(self) -> bool: ...
     def numpy(self) -> cnp.ndarray:
-        """The elements, once queued work is done: shared on a host node, else copied."""
+        """The elements, once queued work is done: shared on a CPU node, else copied."""
 
     def item(self) -> bool | int | float:
         """The only element, as a Python number."""
@@ -46,9 +48,11 @@ class Tensor(Array, Buffer):
     def __array__(self, dtype: object | None = None, copy: bool | None = None) -> cnp.ndarray: ...
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None) -> Any: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
+    @property
+    def __cuda_array_interface__(self) -> dict[str, object]: ...
     def __reduce__(self): ...
     def __repr__(self) -> str: ...
-    def to_device(self, device: CompNode | str, /) -> Tensor:
+    def to_device(self, device: CompNode | str, /, *, stream: None = None) -> Tensor:
         """This tensor if it is on `device`, else a copy that is."""
 
     def _assign(self, value: object) -> None:
@@ -62,6 +66,26 @@ class Tensor(Array, Buffer):
     def _broadcast(self, dims: tuple[int, ...]) -> Tensor: ...
     def __getitem__(self, key: object) -> Tensor: ...
 
+class Lease:
+    """Keeps the owner of borrowed memory alive until a queue is done with that memory."""
+
+    def __init__(self, node: CompNode, owner): ...
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A contiguous copy, made in queue order on the same node."""
+
+def may_overlap(left: Tensor, right: Tensor) -> bool:
+    """Whether their ranges of addresses meet."""
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two indices may name one element: some axis does not step over the denser ones."""
+
+def as_words(tensor: Tensor) -> Tensor:
+    """Its bytes in row-major order: as uint32 if their address and number allow, else as uint8."""
+
+def read_back(tensor: Tensor) -> cnp.ndarray:
+    """The elements of a `snapshot`. It leaves the errors of queued work to their runs."""
+
 def as_tensor(array: object) -> Tensor:
     """A Tensor itself, or one that shares (where it can) a NumPy or DLPack array."""
 
@@ -71,7 +95,10 @@ def from_numpy(
     """A NumPy array as a Tensor. Unless `copy` says otherwise, it shares the memory if it can."""
 
 def from_dlpack(array: object) -> Tensor:
-    """A Tensor that shares the memory of another library's host array."""
+    """A Tensor that shares the memory of another library's array."""
+
+def try_empty(shape: object, dtype: object, device: object) -> Tensor | None:
+    """`mgrt.empty` for ints outside a trace, else None."""
 
 def empty(dims: tuple[int, ...], dtype: object, node: CompNode | str | None = None) -> Tensor:
     """A contiguous Tensor whose elements are undefined."""

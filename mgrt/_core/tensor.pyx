@@ -9,24 +9,18 @@ from libc.stdint cimport int64_t
 
 from mgrt._core cimport ordering
 from mgrt._core.array cimport Array, current_graph
-from mgrt._core.dtypes cimport dtype_code, item_size, numpy_dtype
-from mgrt._core.layout cimport (
-    MAX_RANK,
-    Axes,
-    Span,
-    copy_elements,
-    overlap,
-    reshape_steps,
-    span_of,
-)
+from mgrt._core.copying cimport Copy, arrange, host_launch, is_transpose
+from mgrt._core.dtypes cimport UINT8, UINT32, dtype_code, item_size, numpy_dtype
+from mgrt._core.layout cimport MAX_RANK, Axes, Span, overlap, reshape_steps, span_of
 from mgrt._core.memory cimport Storage, allocate, borrow
 from mgrt._core.ndarrays cimport ndarray_over
-from mgrt._core.node cimport CompNode, as_node
+from mgrt._core.node cimport HOST, CompNode, Launch, as_node
 
 import operator
 
 import numpy as np
 
+from mgrt._core.env import env
 from mgrt._core.errors import GraphError, OutOfMemoryError
 
 cdef extern from *:
@@ -42,8 +36,7 @@ cdef extern from "recycling.h" namespace "mgrt":
 cnp.import_array()
 recycle_instances(Tensor)
 
-cdef CompNode HOST = as_node("cpu")
-cdef int64_t BRIEF_COPY = 1 << 14  # elements; a longer copy lets other threads run
+as_node("cpu")  # which sets HOST
 
 
 @cython.final
@@ -79,6 +72,10 @@ cdef class Tensor(Array):
     def _offset(self) -> int:
         return (self.data - self._storage.address) // item_size(self.code)
 
+    @property
+    def _is_contiguous(self) -> bool:
+        return self.contiguous
+
     cdef Span span(self) noexcept:
         cdef int size = item_size(self.code)
         return span_of(self.data, self.rank, self.extents, self.steps, size, size)
@@ -94,7 +91,7 @@ cdef class Tensor(Array):
         return ndarray_over(self, self.data, dtype, self.rank, self.extents, strides, self.writable)
 
     def numpy(self) -> np.ndarray:
-        """The elements, once queued work is done: shared on a host node, else copied."""
+        """The elements, once queued work is done: shared on a CPU node, else copied."""
         _refuse_stale_read()
         return _on_host(self)
 
@@ -119,12 +116,12 @@ cdef class Tensor(Array):
         return self.item()
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
-        if copy is False and not self.device.host_memory:
+        if copy is False and not self.device.addressable:
             raise ValueError(f"NumPy cannot share the memory of {self.device}")
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __getbuffer__(self, Py_buffer* view, int flags):
-        if not self.device.host_memory:
+        if not self.device.addressable:
             raise BufferError(f"the host cannot address the memory of {self.device}")
         array = self.numpy()
         clear_owner(view)  # Cython has put None there
@@ -133,10 +130,25 @@ cdef class Tensor(Array):
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None) -> object:
         from mgrt._core.dlpack import export  # which cimports this module
 
-        return export(self, max_version, dl_device, copy)
+        return export(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return 1 if self.device.host_memory else 2, self.device.device_index  # kDLCPU, kDLCUDA
+        return 1 if self.device.addressable else 2, self.device.device_index  # kDLCPU, kDLCUDA
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, object]:
+        if self.device.addressable:
+            raise AttributeError(f"a Tensor on {self.device} has no __cuda_array_interface__")
+        _refuse_stale_read()
+        strides = tuple([step * item_size(self.code) for step in self.strides])
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": (<size_t>self.data if self.count else 0, not self.writable),
+            "strides": None if self.contiguous else strides,
+            "stream": self.device.__cuda_stream__()[1],
+        }
 
     def __reduce__(self):
         return from_numpy, (self.numpy(), self.device, True)
@@ -147,8 +159,10 @@ cdef class Tensor(Array):
 
     # Copies
 
-    def to_device(self, device: CompNode | str, /) -> Tensor:
+    def to_device(self, device: CompNode | str, /, *, stream: None = None) -> Tensor:
         """This tensor if it is on `device`, else a copy that is."""
+        if stream is not None:
+            raise ValueError("a node is its own stream: name one such as 'gpu0:1'")
         cdef CompNode node = as_node(device)
         if node is not self.device:
             _refuse_stale_read()
@@ -157,6 +171,7 @@ cdef class Tensor(Array):
     def _assign(self, value: object) -> None:
         """Overwrite the elements with those of an array of this dtype, broadcast to this shape."""
         cdef Tensor source = as_tensor(value)
+        self.device.check_open()
         if not self.writable:
             raise GraphError("cannot write to a read-only array")
         if source.code != self.code:
@@ -229,25 +244,89 @@ cdef int _refuse_stale_read() except -1:
 
 
 cdef object _on_host(Tensor tensor):
-    if not tensor.device.host_memory:
+    if not tensor.device.addressable:
         return _moved(tensor, HOST).alias()
     tensor.device.wait()
     return tensor.alias()
 
 
 cdef Tensor _moved(Tensor tensor, CompNode node):
-    if node is tensor.device:
+    cdef CompNode origin = tensor.device
+    if node is origin:
         return tensor
-    if not (node.host_memory or tensor.device.host_memory):
+    origin.check_open()
+    if origin.backend != node.backend and not (node.host_memory or origin.host_memory):
         return _moved(_moved(tensor, HOST), node)
     cdef Tensor source = tensor if tensor.contiguous else copy_of(tensor)
     cdef Tensor moved = new_tensor(node, source.code, source.rank, source.extents)
-    if source.count and source.device.host_memory:
-        source.device.wait()
-        node.upload(moved.data, source.data, moved._storage.nbytes)
-    elif source.count:
-        source.device.download(moved.data, source.data, moved._storage.nbytes)
+    cdef int64_t nbytes = moved._storage.nbytes
+    if origin.host_memory:
+        node.upload(moved.data, source.data, nbytes)
+    elif node.host_memory:
+        origin.download(moved.data, source.data, nbytes)
+        origin.wait()
+    elif nbytes:
+        node.wait_event(origin.record(False))
+        node.fetch(moved.data, origin, source.data, nbytes)
+        origin.follow(node.record(False))  # before the source is overwritten, or freed and reused
     return moved
+
+
+def snapshot(Tensor tensor not None) -> Tensor:
+    """A contiguous copy, made in queue order on the same node."""
+    return copy_of(tensor)
+
+
+def may_overlap(Tensor left not None, Tensor right not None) -> bool:
+    """Whether their ranges of addresses meet."""
+    cdef Span first = left.span(), second = right.span()
+    return overlap(&first, &second)
+
+
+def overlaps_itself(Tensor tensor not None) -> bool:
+    """Whether two indices may name one element: some axis does not step over the denser ones."""
+    if tensor.contiguous:
+        return False
+    reach = 0
+    for step, extent in sorted(zip(map(operator.abs, tensor.strides), tensor.shape)):
+        if extent > 1 and step <= reach:
+            return True
+        reach += step * (extent - 1)
+    return False
+
+
+def as_words(Tensor tensor not None) -> Tensor:
+    """Its bytes in row-major order: as uint32 if their address and number allow, else as uint8."""
+    tensor = tensor if tensor.contiguous else copy_of(tensor)
+    cdef int64_t nbytes = tensor.count * item_size(tensor.code)
+    cdef int code = UINT8 if (<int64_t>tensor.data | nbytes) & 3 else UINT32
+    cdef int64_t count = nbytes // item_size(code)
+    cdef Tensor words = new_view(tensor, tensor.data, 1, &count, NULL)
+    words.code = code
+    return words
+
+
+def read_back(Tensor tensor not None) -> np.ndarray:
+    """The elements of a `snapshot`. It leaves the errors of queued work to their runs."""
+    array = np.empty(tensor.shape, tensor.dtype)
+    tensor.device.download(cnp.PyArray_DATA(array), tensor.data, array.nbytes)
+    return array
+
+
+@cython.final
+@cython.internal
+@cython.no_gc_clear
+cdef class Lease:
+    """Keeps the owner of borrowed memory alive until a queue is done with that memory."""
+
+    cdef CompNode node
+    cdef object owner
+
+    def __cinit__(self, CompNode node, owner):
+        self.node, self.owner = node, owner
+
+    def __dealloc__(self):
+        self.node.hold(self.owner)
 
 
 cdef tuple _as_tuple(const int64_t* axes, int rank):
@@ -325,6 +404,8 @@ cdef Tensor wrap(
     cdef Tensor tensor = _describe(node, code, rank, extents, steps)
     tensor.data, tensor.writable = data, writable
     cdef Span span = tensor.span()
+    if not node.host_memory:
+        owner = Lease(node, owner)
     tensor._storage = borrow(span.low if tensor.count else data, span.high - span.low, owner)
     return tensor
 
@@ -394,29 +475,40 @@ cdef int _copy(Tensor target, Tensor source) except -1:
     """Copy between tensors of one node, shape and dtype that do not overlap."""
     if target.count == 0:
         return 0
-    if not target.device.host_memory:
-        from mgrt._core.container import copy_by_kernel  # which cimports this module
-
-        copy_by_kernel(target, source)
-        return 0
     cdef Axes extents
     cdef Axes[2] steps
-    cdef int axis, size = item_size(target.code)
+    cdef int axis
     for axis in range(target.rank):
         extents[axis] = target.extents[axis]
         steps[0][axis], steps[1][axis] = target.steps[axis], source.steps[axis]
+    cdef Copy copy
+    copy.target, copy.source, copy.size = target.data, source.data, item_size(target.code)
+    arrange(&copy, target.rank, extents, steps)
+    if not target.device.addressable:
+        return _copy_on_gpu(target, source, &copy)
+    cdef Launch launch = host_launch(&copy)
     cdef Span[2] spans
     spans[0], spans[1] = target.span(), source.span()
     spans[0].written = True
-    cdef ordering.Claim claim = ordering.Claim(&spans[0], 2, True, NULL, NULL)
-    target.device.wait()
+    cdef ordering.Claim claim
+    claim.spans, claim.count, claim.writes = &spans[0], 2, True
     ordering.enter(&claim)
-    if target.count < BRIEF_COPY:
-        copy_elements(target.data, source.data, target.rank, extents, steps, size)
-    else:
-        with nogil:
-            copy_elements(target.data, source.data, target.rank, extents, steps, size)
-    ordering.leave(&claim)
+    try:
+        target.device.launch(&launch)
+    finally:
+        ordering.leave(&claim)
+
+
+cdef int _copy_on_gpu(Tensor target, Tensor source, const Copy* copy) except -1:
+    if target.contiguous and source.contiguous:
+        nbytes = copy.size * target.count
+        return target.device.fetch(target.data, source.device, source.data, nbytes)
+    from mgrt._core.container import copy_by_kernel  # these two cimport this module
+    from mgrt._core.cuda.transposing import transpose
+
+    axes = [copy.axes[index] for index in range(3 * copy.rank)]
+    if not (is_transpose(copy) and transpose(target, source, axes)):
+        copy_by_kernel(target, source)
 
 
 cdef Tensor copy_of(Tensor source):
@@ -442,7 +534,7 @@ def from_numpy(
     cdef cnp.ndarray source = array if cnp.PyArray_Check(array) else np.asarray(array)
     cdef int code = dtype_code(source.descr), axis
     cdef bint readable = cnp.PyArray_ISALIGNED(source) and cnp.PyArray_ISNOTSWAPPED(source)
-    if copy is False and not (readable and target.host_memory):
+    if copy is False and not (readable and target.addressable):
         raise ValueError(
             f"this array cannot be used on {target} without a copy"
             + ("" if readable else ": it is unaligned or byte-swapped")
@@ -452,18 +544,37 @@ def from_numpy(
     cdef Axes steps
     for axis in range(source.ndim):
         steps[axis] = source.strides[axis] // item_size(code)
+    # A queue would make its copy too late: the caller may change the array once this returns.
+    cdef CompNode first = target if target.addressable and not copy else HOST
     cdef Tensor tensor = wrap(
-        target if target.host_memory else HOST, source, source.data, code, source.ndim,
-        <int64_t*>source.shape, steps, cnp.PyArray_ISWRITEABLE(source),
+        first, source, source.data, code, source.ndim, <int64_t*>source.shape, steps,
+        cnp.PyArray_ISWRITEABLE(source),
     )
-    return copy_of(tensor) if copy and target.host_memory else _moved(tensor, target)
+    return copy_of(tensor) if copy and target is HOST else _moved(tensor, target)
 
 
 def from_dlpack(array: object) -> Tensor:
-    """A Tensor that shares the memory of another library's host array."""
+    """A Tensor that shares the memory of another library's array."""
     from mgrt._core.dlpack import consume  # which cimports this module
 
     return array if type(array) is Tensor else consume(array)
+
+
+def try_empty(shape: object, dtype: object, device: object) -> Tensor | None:
+    """`mgrt.empty` for ints outside a trace, else None."""
+    cdef tuple dims = shape if type(shape) is tuple else (shape,)
+    if current_graph() is not None or len(dims) > MAX_RANK:
+        return None
+    if not (device is None or type(device) is str or isinstance(device, CompNode)):
+        return None
+    cdef Axes extents
+    cdef int axis
+    for axis in range(len(dims)):
+        if type(dims[axis]) is not int:
+            return None
+        extents[axis] = dims[axis]
+    cdef int code = dtype_code(env.default_float if dtype is None else dtype)
+    return new_tensor(HOST if device is None else as_node(device), code, len(dims), extents)
 
 
 def empty(dims: tuple[int, ...], dtype: object, node: CompNode | str | None = None) -> Tensor:

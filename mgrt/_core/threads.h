@@ -1,4 +1,4 @@
-// What the thread pool needs and Cython cannot spell.
+// What the thread pools and the queues need and Cython cannot spell.
 #pragma once
 
 #include <atomic>
@@ -10,6 +10,9 @@
 #include <signal.h>
 
 namespace mgrt {
+
+// How long an idle thread spins before it sleeps.
+constexpr int64_t SPIN_NANOSECONDS = 50'000;
 
 // Alone on its pair of cache lines, which the hardware fetches together.
 template <typename T>
@@ -40,6 +43,19 @@ class Doorbell {
     void reset() { *this = Doorbell(); }
 };
 
+// A mutex with one condition. Like the doorbell, it has no destructor.
+class Monitor {
+    pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+
+  public:
+    void lock() { pthread_mutex_lock(&mutex); }
+    void unlock() { pthread_mutex_unlock(&mutex); }
+    void wait() { pthread_cond_wait(&changed, &mutex); }
+    void notify_all() { pthread_cond_broadcast(&changed); }
+    void reset() { *this = Monitor(); }
+};
+
 // Starts a detached thread that leaves signals to the others.
 inline bool start_thread(void* (*main)(void*), void* argument) {
     pthread_attr_t attributes;
@@ -61,6 +77,30 @@ inline void relax() {
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
     asm volatile("yield");
+#endif
+}
+
+// This thread's floating-point control register, and its bits that treat denormals as zero.
+#if defined(__x86_64__)
+constexpr uint64_t FLUSH_DENORMALS = 0x8040;
+inline uint64_t float_mode() { return __builtin_ia32_stmxcsr(); }
+inline void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
+#elif defined(__aarch64__)
+constexpr uint64_t FLUSH_DENORMALS = 1 << 24;
+inline uint64_t float_mode() {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+inline void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#endif
+
+// Different in every living thread, and never zero. The first form takes one instruction.
+inline uintptr_t thread_identity() {
+#if defined(__linux__) && __has_builtin(__builtin_thread_pointer)
+    return (uintptr_t)__builtin_thread_pointer();
+#else
+    return (uintptr_t)pthread_self();
 #endif
 }
 

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Sequence
 
 from mgrt._core.errors import Error
-from mgrt.cli import bench, run
+from mgrt.cli import bench, info, plan, run
 
+COMMANDS = {"run": run, "bench": bench, "plan": plan, "info": info}
 FAILURE = 1
 INTERRUPTED = 130
 
@@ -19,10 +20,10 @@ _USER_ERRORS = (Error, OSError, ValueError, TypeError, IndexError, MemoryError, 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command line, and returns its exit code."""
     parser = argparse.ArgumentParser(prog="mgrt", description="Run and time tensor programs.")
-    parser.add_argument("command", choices=["run", "bench"], help="see `mgrt COMMAND --help`")
+    parser.add_argument("command", choices=COMMANDS, help="see `mgrt COMMAND --help`")
     words = list(sys.argv[1:] if arguments is None else arguments)
     name = parser.parse_args(words[:1]).command
-    command = {"run": run, "bench": bench}[name]
+    command = COMMANDS[name]
     # argparse's own subparsers do not let options stand between positional arguments.
     parser = argparse.ArgumentParser(prog=f"mgrt {name}", description=command.__doc__)
     command.add_arguments(parser)

@@ -46,6 +46,11 @@ def count(call):
     return driver.standin_count(call.encode())
 
 
+def set_capacity(device, nbytes):
+    """Give a device this much memory in all."""
+    driver.standin_set_capacity(device, ctypes.c_size_t(nbytes))
+
+
 @contextmanager
 def thread_order(reverse):
     """Run blocks, warps and lanes backwards, or not. A real GPU chooses for itself."""

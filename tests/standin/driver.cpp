@@ -3,13 +3,17 @@
 #include <cuda.h>
 #include <dlfcn.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <algorithm>
+#include <chrono>
 #include <climits>
 #include <cstdio>
 #include <cstring>
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 
@@ -18,11 +22,26 @@
 struct CUctx_st {
     int major, minor, multiprocessors;
     CUresult fatal;
-    std::vector<CUstream> streams;
+    size_t capacity = size_t(4) << 30, used = 0;
+    std::vector<CUstream> streams;  // the first is the legacy stream, which is not ordered either
 };
 struct CUstream_st {
     CUcontext context;
     std::deque<std::function<int()>> queue;
+    size_t finished = 0;
+    size_t end() const { return finished + queue.size(); }
+};
+// A place in a stream. An event for a whole context has one in each.
+struct Mark {
+    CUstream stream;
+    size_t position;
+};
+struct CUevent_st {
+    CUcontext context;
+    bool timing;
+    std::vector<Mark> marks;
+    std::shared_ptr<std::chrono::steady_clock::time_point> time;
+    int queries;
 };
 struct CUfunc_st {
     CUcontext context;
@@ -48,7 +67,9 @@ struct CUgraphExec_st {
 
 namespace {
 
-constexpr size_t PAGE = 4096, DEVICE_BYTES = size_t(4) << 30;
+constexpr size_t PAGE = 4096, DEVICE_PAGE = 2 << 20;
+// A stream moves on for a caller that keeps asking, as a real one would have.
+constexpr int PATIENCE = 100;
 // Set in every device address, so that the host faults if it follows one.
 constexpr long long DEVICE_BIT = 1ll << 62;
 
@@ -57,12 +78,21 @@ struct Block {
     CUcontext context;  // null for pinned memory
 };
 
+// A page of device memory is a file, so that it can be mapped anywhere.
+struct DevicePage {
+    CUcontext context;
+    bool mapped;
+};
+
 // Never destroyed, as the last calls may come after static destructors have run.
 auto& lock = *new std::recursive_mutex;
 auto& blocks = *new std::map<long long, Block>;
+auto& device_pages = *new std::map<int, DevicePage>;
+auto& mappings = *new std::map<CUdeviceptr, int>;
 auto& calls = *new std::map<std::string, long>;
 CUctx_st* const devices = new CUctx_st[2]{{9, 0, 132}, {8, 0, 108}};
 thread_local CUcontext current;
+thread_local bool in_callback;
 CUcontext executing;
 bool initialised, reverse_order;
 void (*resolve)(const void* image, char* path);
@@ -72,6 +102,7 @@ void (*resolve)(const void* image, char* path);
 #define IN_CONTEXT                                                \
     std::lock_guard<std::recursive_mutex> guard(lock);            \
     calls[std::string(__func__, std::strcspn(__func__, "_"))]++;  \
+    REQUIRE(!in_callback, NOT_PERMITTED);                         \
     REQUIRE(current, INVALID_CONTEXT);                            \
     if (current->fatal) return current->fatal
 #define OWNED(object) REQUIRE((object)->context == current, INVALID_CONTEXT)
@@ -97,6 +128,7 @@ CUresult unmap_block(long long address) {
     REQUIRE(found != blocks.end(), INVALID_VALUE);
     void* base = reinterpret_cast<void*>((address & ~DEVICE_BIT) / PAGE * PAGE);
     munmap(base, round_up(found->second.size, PAGE) + PAGE);
+    if (found->second.context) found->second.context->used -= found->second.size;
     blocks.erase(found);
     return CUDA_SUCCESS;
 }
@@ -113,13 +145,31 @@ void* locate(long long address, size_t size, CUcontext context) {
 
 void* translate(long long address) { return locate(address, 0, executing); }
 
-CUresult drain(CUstream stream) {
-    executing = stream->context;
-    for (; !stream->queue.empty(); stream->queue.pop_front()) {
-        if (!executing->fatal) executing->fatal = CUresult(stream->queue.front()());
+CUresult advance(const Mark& mark) {
+    CUstream stream = mark.stream;
+    CUresult& fatal = stream->context->fatal;
+    for (; stream->finished < mark.position; stream->finished++, stream->queue.pop_front()) {
+        executing = stream->context;
+        if (!fatal) fatal = CUresult(stream->queue.front()());
     }
-    return executing->fatal;
+    return fatal;
 }
+
+CUresult drain(CUstream stream) { return advance({stream, stream->end()}); }
+
+CUstream named(CUstream stream) {
+    return size_t(stream) <= size_t(CU_STREAM_PER_THREAD) ? current->streams[0] : stream;
+}
+
+CUresult copy_later(CUstream stream, void* target, const void* origin, size_t size) {
+    stream = named(stream);
+    OWNED(stream);
+    REQUIRE(target && origin, INVALID_VALUE);
+    stream->queue.push_back([=] { return std::memcpy(target, origin, size), 0; });
+    return CUDA_SUCCESS;
+}
+
+void* on_host(CUdeviceptr address) { return reinterpret_cast<void*>(address & ~DEVICE_BIT); }
 
 void drain_all(CUcontext context) {
     for (CUstream stream : context->streams) drain(stream);
@@ -142,6 +192,7 @@ CUresult describe(const CUDA_KERNEL_NODE_PARAMS* given, CUgraphNode_st& node) {
 }
 
 CUresult enqueue(CUstream stream, const CUgraphNode_st& node) {
+    stream = named(stream);
     OWNED(stream);
     OWNED(node.function);
     REQUIRE(node.function->entry, INVALID_HANDLE);
@@ -158,6 +209,7 @@ extern "C" {
 void standin_set_resolver(void (*function)(const void*, char*)) { resolve = function; }
 void standin_set_reverse(int reverse) { reverse_order = reverse; }
 void standin_fail(int device, int error) { devices[device].fatal = CUresult(error); }
+void standin_set_capacity(int device, size_t nbytes) { devices[device].capacity = nbytes; }
 long standin_count(const char* name) {
     std::lock_guard<std::recursive_mutex> guard(lock);
     return calls[name];
@@ -221,6 +273,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice dev
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
     *context = &devices[device];
+    if ((*context)->streams.empty()) (*context)->streams.push_back(new CUstream_st{*context});
     return CUDA_SUCCESS;
 }
 
@@ -245,14 +298,102 @@ CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
     IN_CONTEXT;
+    stream = named(stream);
     OWNED(stream);
     return drain(stream);
+}
+
+CUresult cuStreamGetDevice(CUstream stream, CUdevice* device) {
+    IN_CONTEXT;
+    *device = named(stream)->context - devices;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
+    IN_CONTEXT;
+    stream = named(stream);
+    OWNED(stream);
+    stream->queue.push_back([=] {
+        in_callback = true;
+        function(argument);
+        return in_callback = false;
+    });
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+    IN_CONTEXT;
+    *event = new CUevent_st{current, !(flags & CU_EVENT_DISABLE_TIMING)};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    IN_CONTEXT;
+    stream = named(stream);
+    OWNED(stream);
+    OWNED(event);
+    if (event->timing) {
+        const auto time = event->time = std::make_shared<std::chrono::steady_clock::time_point>();
+        stream->queue.push_back([time] { return *time = std::chrono::steady_clock::now(), 0; });
+    }
+    event->marks = {{stream, stream->end()}};
+    event->queries = 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
+    IN_CONTEXT;
+    REQUIRE(event->context == context, INVALID_HANDLE);
+    event->marks.clear();
+    for (CUstream stream : context->streams) event->marks.push_back({stream, stream->end()});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+    IN_CONTEXT;
+    for (const Mark& mark : event->marks) advance(mark);
+    return event->context->fatal;
+}
+
+CUresult cuEventQuery(CUevent event) {
+    IN_CONTEXT;
+    if (++event->queries > PATIENCE) return cuEventSynchronize(event);
+    for (const Mark& mark : event->marks) {
+        if (mark.stream->finished < mark.position) return CUDA_ERROR_NOT_READY;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+    IN_CONTEXT;
+    REQUIRE(start->time && end->time && start->context == end->context, INVALID_HANDLE);
+    REQUIRE(!cuEventQuery(start) && !cuEventQuery(end), NOT_READY);
+    *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+    IN_CONTEXT;
+    stream = named(stream);
+    OWNED(stream);
+    for (const Mark mark : event->marks) {
+        if (mark.stream != stream) stream->queue.push_back([mark] { return advance(mark), 0; });
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo(size_t* available, size_t* total) {
+    IN_CONTEXT;
+    *total = current->capacity;
+    *available = current->capacity - std::min(current->used, current->capacity);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
     IN_CONTEXT;
     REQUIRE(size > 0, INVALID_VALUE);
-    if (size > DEVICE_BYTES) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (current->used + size > current->capacity) return CUDA_ERROR_OUT_OF_MEMORY;
+    current->used += size;
     *address = reinterpret_cast<long long>(map_block(size)) | DEVICE_BIT;
     blocks[*address] = {size, current};
     return CUDA_SUCCESS;
@@ -278,24 +419,112 @@ CUresult cuMemFreeHost(void* address) {
     return unmap_block(reinterpret_cast<long long>(address));
 }
 
-// Both touch the host's memory only when the stream gets there, as they do if it is pinned.
-CUresult cuMemcpyHtoDAsync(
-    CUdeviceptr destination, const void* source, size_t size, CUstream stream
+// They touch the host's memory only when the stream gets there, as they do if it is pinned.
+CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t size, CUstream stream) {
+    IN_CONTEXT;
+    return copy_later(stream, locate(target, size, current), source, size);
+}
+
+CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t size, CUstream stream) {
+    IN_CONTEXT;
+    return copy_later(stream, target, locate(source, size, current), size);
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream stream) {
+    IN_CONTEXT;
+    return copy_later(stream, locate(target, size, current), locate(source, size, current), size);
+}
+
+CUresult cuMemcpyPeerAsync(
+    CUdeviceptr target, CUcontext to, CUdeviceptr source, CUcontext from, size_t size,
+    CUstream stream
 ) {
     IN_CONTEXT;
-    OWNED(stream);
-    void* target = locate(destination, size, current);
-    REQUIRE(target, INVALID_VALUE);
-    stream->queue.push_back([=] { return std::memcpy(target, source, size), 0; });
+    return copy_later(stream, locate(target, size, to), locate(source, size, from), size);
+}
+
+// Virtual memory, a page at a time. Unmapping does not wait for queued work either.
+
+CUresult cuMemGetAllocationGranularity(
+    size_t* size, const CUmemAllocationProp*, CUmemAllocationGranularity_flags
+) {
+    *size = DEVICE_PAGE;
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemcpyDtoHAsync(void* destination, CUdeviceptr source, size_t size, CUstream stream) {
+CUresult cuMemCreate(
+    CUmemGenericAllocationHandle* page, size_t size, const CUmemAllocationProp* kind,
+    unsigned long long
+) {
     IN_CONTEXT;
-    OWNED(stream);
-    const void* origin = locate(source, size, current);
-    REQUIRE(origin, INVALID_VALUE);
-    stream->queue.push_back([=] { return std::memcpy(destination, origin, size), 0; });
+    REQUIRE(size == DEVICE_PAGE && kind->location.id == current - devices, NOT_SUPPORTED);
+    REQUIRE(kind->type == CU_MEM_ALLOCATION_TYPE_PINNED, INVALID_VALUE);
+    REQUIRE(kind->location.type == CU_MEM_LOCATION_TYPE_DEVICE, INVALID_VALUE);
+    if (current->used + size > current->capacity) return CUDA_ERROR_OUT_OF_MEMORY;
+    const int file = memfd_create("device page", MFD_CLOEXEC);
+    REQUIRE(file >= 0 && ftruncate(file, size) == 0, OUT_OF_MEMORY);
+    current->used += size;
+    device_pages[*page = file] = {current, false};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle page) {
+    IN_CONTEXT;
+    REQUIRE(device_pages.count(page) && !device_pages[page].mapped, INVALID_VALUE);
+    device_pages[page].context->used -= DEVICE_PAGE;
+    device_pages.erase(page);
+    close(page);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressReserve(
+    CUdeviceptr* address, size_t size, size_t, CUdeviceptr, unsigned long long
+) {
+    IN_CONTEXT;
+    REQUIRE(size > 0 && size % DEVICE_PAGE == 0, INVALID_VALUE);
+    void* base = mmap(nullptr, size + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    *address = reinterpret_cast<long long>(base) | DEVICE_BIT;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr address, size_t size) {
+    IN_CONTEXT;
+    REQUIRE(!mappings.count(address), INVALID_VALUE);
+    munmap(on_host(address), size + PAGE);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(
+    CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocationHandle page,
+    unsigned long long
+) {
+    IN_CONTEXT;
+    REQUIRE(size == DEVICE_PAGE && offset == 0 && !mappings.count(address), INVALID_VALUE);
+    REQUIRE(device_pages.count(page) && !device_pages[page].mapped, INVALID_VALUE);
+    mmap(on_host(address), size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, page, 0);
+    std::memset(on_host(address), 0xFF, size);
+    device_pages[mappings[address] = page].mapped = true;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc* access, size_t) {
+    IN_CONTEXT;
+    REQUIRE(access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE, NOT_SUPPORTED);
+    for (size_t at = 0; at < size; at += DEVICE_PAGE) {
+        REQUIRE(mappings.count(address + at), INVALID_VALUE);
+    }
+    blocks[address] = {size, &devices[access->location.id]};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
+    IN_CONTEXT;
+    for (size_t at = 0; at < size; at += DEVICE_PAGE) {
+        REQUIRE(mappings.count(address + at), INVALID_VALUE);
+        device_pages[mappings.extract(address + at).mapped()].mapped = false;
+    }
+    mmap(on_host(address), size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    blocks.erase(address);
     return CUDA_SUCCESS;
 }
 
@@ -318,6 +547,14 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
     REQUIRE(entry, NOT_FOUND);
     *function = new CUfunc_st{current, static_cast<const Entry*>(entry)};
     module->functions.push_back(*function);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t* offset, size_t* size) {
+    IN_CONTEXT;
+    if (index >= size_t(function->entry->parameter_count)) return CUDA_ERROR_INVALID_VALUE;
+    *offset = 8 * index;
+    *size = 8;
     return CUDA_SUCCESS;
 }
 
@@ -442,7 +679,14 @@ CUresult cuGetProcAddress(
         AT(cuGraphCreate, 10000), AT(cuGraphDestroy, 10000), AT(cuGraphAddKernelNode, 12000),
         AT(cuGraphAddDependencies, 12030), AT(cuGraphInstantiateWithFlags, 11040),
         AT(cuGraphExecDestroy, 10000), AT(cuGraphExecKernelNodeSetParams, 12000),
-        AT(cuGraphLaunch, 10000),
+        AT(cuGraphLaunch, 10000), AT(cuStreamGetDevice, 12080), AT(cuLaunchHostFunc, 10000),
+        AT(cuEventCreate, 2000), AT(cuEventRecord, 2000), AT(cuCtxRecordEvent, 12050),
+        AT(cuEventSynchronize, 2000), AT(cuEventQuery, 2000), AT(cuEventElapsedTime, 12080),
+        AT(cuStreamWaitEvent, 3020), AT(cuMemGetInfo, 3020), AT(cuMemcpyDtoDAsync, 3020),
+        AT(cuMemcpyPeerAsync, 4000), AT(cuMemGetAllocationGranularity, 10020),
+        AT(cuMemCreate, 10020), AT(cuMemRelease, 10020), AT(cuMemAddressReserve, 10020),
+        AT(cuMemAddressFree, 10020), AT(cuMemMap, 10020), AT(cuMemSetAccess, 10020),
+        AT(cuMemUnmap, 10020), AT(cuFuncGetParamInfo, 12040),
     };
     const auto found = known.find(name + ("@" + std::to_string(version)));
     *function = found == known.end() ? nullptr : found->second;

@@ -1,9 +1,11 @@
 """The comp-node interface on the CUDA driver. Nothing imports it until a GPU is asked for.
 
-`driver` holds a device's context and the one status checker, `stream` a queue and its unreported
-errors, `staging` the path of host arrays, `launcher` the CUDA graph, and `node` ties them together.
+`driver` holds a device's context and the one status checker, `stream` the queues and events, `heap`
+and `pinned` the memory, `staging` the path of host arrays, `launcher` the CUDA graph, and `node`
+ties them together. `custom` runs a user's own kernels.
 
 Every entry point sets the device's primary context and restores the caller's. Waits release the
 GIL. A fatal error marks the device as lost, and every later call raises it again. Destructors never
-raise, and leave the driver alone on a lost device, in a forked child and at exit.
+raise, and leave the driver alone on a lost device, in a host callback, in a forked child and at
+exit.
 """

@@ -1,5 +1,6 @@
 cimport cython
-from cuda.bindings.cydriver cimport CUcontext, CUfunction, CUmodule, CUresult
+from cuda.bindings.cydriver cimport CUcontext, CUevent, CUfunction, CUmodule, CUresult
+from libcpp.vector cimport vector
 
 
 @cython.final
@@ -11,6 +12,7 @@ cdef class Device:
     cdef readonly int capability       # 90 for compute capability 9.0
     cdef readonly int multiprocessors
     cdef str fatal_error               # None until the context is lost
+    cdef vector[CUevent] spare_events[2]  # without timing, and with
 
     # Makes the context current, and returns the one to give to `leave`.
     cdef CUcontext enter(self) except? NULL
@@ -32,3 +34,5 @@ cdef class Module:
 
 
 cdef Device open_device(int index)
+# Says whether this thread is in a host callback, where CUDA must not be called.
+cdef void mark_callback(bint inside) noexcept nogil

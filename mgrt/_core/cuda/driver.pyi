@@ -2,7 +2,8 @@
 # mypy: disable-error-code="no-untyped-def, override, misc"
 """The driver, its devices and their loaded code."""
 
-from typing import Final
+from collections.abc import Callable
+from typing import Any, Final
 
 from mgrt._core.node import Kernel
 
@@ -15,6 +16,11 @@ class Device:
     multiprocessors: Final[int]
 
     def __init__(self): ...
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Call a vendor library's function in this device's context."""
+
+    def call_to_free(self, function: Callable[..., Any], *arguments: object) -> None:
+        """`call`, unless resources are to be abandoned."""
 
 class Module:
     """The kernels of a cubin, loaded on a device."""
@@ -23,5 +29,6 @@ class Module:
     def kernel(self, name: str, block_threads: int) -> Kernel:
         """One of its kernels, which keeps the module loaded."""
 
+def _before_fork(event: str, arguments: tuple[Any, ...]) -> None: ...
 def _after_fork() -> None: ...
 def _at_exit() -> None: ...

@@ -6,11 +6,20 @@ from cuda.bindings.cydriver cimport CUcontext, CUfunction, CUresult
 
 import atexit
 import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
 
+from mgrt._core.env import env
 from mgrt._core.errors import DeviceError, OutOfMemoryError
 from mgrt._core.node import Kernel
+from mgrt._core.probing import OLDEST_DRIVER
 
-cdef int OLDEST_DRIVER = 13000
+cdef extern from *:
+    "static thread_local int mgrt_in_callback;"
+    bint in_callback "mgrt_in_callback"
+
 # After one of these, every call in the context fails until the process ends.
 cdef frozenset FATAL_ERRORS = frozenset((214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911))
 
@@ -21,6 +30,7 @@ cdef bint exiting = False
 
 
 @cython.final
+@cython.no_gc
 cdef class Device:
     """A GPU."""
 
@@ -29,6 +39,8 @@ cdef class Device:
 
     cdef CUcontext enter(self) except? NULL:
         _refuse_if_forked()
+        if in_callback:
+            raise DeviceError("a callback on a GPU cannot use a GPU")
         if self.fatal_error is not None:
             raise DeviceError(self.fatal_error)
         cdef CUcontext previous = NULL
@@ -42,7 +54,7 @@ cdef class Device:
             cu.cuCtxSetCurrent(previous)
 
     cdef bint enter_to_free(self, CUcontext* previous) noexcept:
-        if forked or exiting or self.fatal_error is not None:
+        if forked or exiting or in_callback or self.fatal_error is not None:
             return False
         return not (cu.cuCtxGetCurrent(previous) or cu.cuCtxSetCurrent(self.context))
 
@@ -57,6 +69,23 @@ cdef class Device:
             raise DeviceError(self.fatal_error)
         kind = OutOfMemoryError if result == cu.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
         raise kind(f"gpu{self.index} could not {action.decode()}: {_describe(result)}")
+
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Call a vendor library's function in this device's context."""
+        cdef CUcontext previous = self.enter()
+        try:
+            return function(*arguments)
+        finally:
+            self.leave(previous)
+
+    def call_to_free(self, function: Callable[..., Any], *arguments: object) -> None:
+        """`call`, unless resources are to be abandoned."""
+        cdef CUcontext previous
+        if self.enter_to_free(&previous):
+            try:
+                function(*arguments)
+            finally:
+                self.leave(previous)
 
 
 @cython.final
@@ -143,6 +172,8 @@ cdef int _start_driver() except -1:
     if version < OLDEST_DRIVER:
         found = f"{version // 1000}.{version % 1000 // 10}"
         raise DeviceError(f"the driver is for CUDA {found}, which is too old: {advice}")
+    if not started:
+        sys.addaudithook(_before_fork)  # an at-fork handler could not stop the fork
     started = True
     with nogil:
         result = cu.cuInit(0)
@@ -171,6 +202,24 @@ cdef int _refuse_if_forked() except -1:
             "use multiprocessing's 'spawn' or 'forkserver' start method"
         )
     return 0
+
+
+cdef void mark_callback(bint inside) noexcept nogil:
+    global in_callback
+    in_callback = inside
+
+
+def _before_fork(event: str, arguments: tuple) -> None:
+    if event not in ("os.fork", "os.forkpty") or forked or not devices:
+        return
+    message = (
+        "this process forks after CUDA has started, so the child cannot use a GPU; "
+        "use multiprocessing's 'spawn' start method, or set mgrt.env.cuda_fork_policy"
+    )
+    if env.cuda_fork_policy == "raise":
+        raise DeviceError(message)
+    if env.cuda_fork_policy == "warn":
+        warnings.warn(message, RuntimeWarning)
 
 
 def _after_fork() -> None:

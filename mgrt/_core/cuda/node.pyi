@@ -15,5 +15,17 @@ class CudaNode(CompNode):
     def __cuda_stream__(self) -> tuple[int, int]:
         """The version of the protocol, and the stream's handle."""
 
-def open_node(device_index: int, stream_index: int) -> CudaNode:
+    def pinned_memory_stats(self) -> dict[str, int]:
+        """`memory_stats` of the page-locked host memory that this device's streams share."""
+
+    def _precede(self, handle: int) -> None:
+        """Make another library's stream wait for the work so far."""
+
+    def _follow_all(self) -> None:
+        """Make later work wait for all that any library has queued on this device."""
+
+def open_node(name: str, device_index: int) -> CudaNode:
     """A new node; raises DeviceError if the driver, the device or NVRTC is missing."""
+
+def wrap_stream(handle: int, owner: object, device_index: int) -> CudaNode:
+    """The node for a caller's stream, which `owner` keeps alive."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from mgrt._core.env import env
 from mgrt._core.errors import DeviceError
 
 # The kernel language says where a fused multiply-add goes, so the compiler must add none.
@@ -29,6 +30,11 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def options() -> tuple[str, ...]:
+    """The flags that the present settings call for."""
+    return (*OPTIONS, "--ftz=true") if env.flush_denormals else OPTIONS
+
+
 def compile_cubin(source: str, capability: int, headers: Mapping[str, str]) -> bytes:
     """Compile for a compute capability such as 90. "intrinsics.cuh" can always be included.
 
@@ -36,12 +42,12 @@ def compile_cubin(source: str, capability: int, headers: Mapping[str, str]) -> b
     """
     files = {"intrinsics.cuh": INTRINSICS, **headers}
     texts, names = [text.encode() for text in files.values()], [name.encode() for name in files]
-    options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{capability}")]
+    flags = [flag.encode() for flag in (*options(), f"--gpu-architecture=sm_{capability}")]
     program = _check(
         nvrtc.nvrtcCreateProgram(source.encode(), b"mgrt.cu", len(files), texts, names)
     )
     try:
-        if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]):
+        if int(nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0]):
             log = bytearray(_check(nvrtc.nvrtcGetProgramLogSize(program)))
             _check(nvrtc.nvrtcGetProgramLog(program, log))
             raise DeviceError(f"NVRTC could not compile for sm_{capability}:\n{log[:-1].decode()}")

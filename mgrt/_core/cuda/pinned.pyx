@@ -1,59 +1,76 @@
-"""Mapped, page-locked host memory. Pinning takes half a millisecond, so small blocks are pooled."""
+"""Mapped, page-locked host memory. Pinning takes half a millisecond, so it has its own cache."""
 
 cimport cython
 from cuda.bindings cimport cydriver as cu
+from libc.stdint cimport int64_t
 
+from mgrt._core.accounts cimport open_account
 from mgrt._core.cuda.driver cimport Device
+from mgrt._core.memory cimport Allocator, Heap, Storage, allocate_from
 
-cdef size_t SMALLEST_BLOCK = 64
-cdef size_t SLAB_BYTES = 1 << 16
+cdef int64_t CACHE_BYTES = 1 << 26
+cdef int64_t SLAB_BYTES = 1 << 16
+cdef int64_t LARGEST_IN_SLAB = 1 << 12
 
-# The addresses of free blocks, by size. Slabs are cut into equal blocks and never given back.
-cdef dict spare = {}
+cdef dict allocators = {}
 
 
 @cython.final
 @cython.no_gc
-cdef class PinnedBlock:
-    """A block that goes back to the pool, or to the driver, when it is dropped."""
+cdef class PinnedHeap(Heap):
+    """Small blocks are cut from slabs, which are never given back."""
 
-    def __dealloc__(self):
+    cdef Device device
+    cdef dict spare  # the addresses of free blocks in slabs, by size
+
+    def __cinit__(self, Device device not None):
+        self.device, self.spare = device, {}
+        self.cache_limit = self.largest_cached = CACHE_BYTES
+
+    cdef void* take(self, int64_t nbytes) except? NULL:
+        if nbytes > LARGEST_IN_SLAB:
+            return self.pin(nbytes)
+        cdef list addresses = self.spare.setdefault(nbytes, [])
+        if not addresses:
+            slab = <size_t>self.pin(SLAB_BYTES)
+            if not slab:
+                return NULL
+            addresses.extend(range(slab, slab + SLAB_BYTES - nbytes + 1, nbytes))
+        return <void*><size_t>addresses.pop()
+
+    cdef void give(self, void* address, int64_t nbytes) noexcept:
         cdef cu.CUcontext previous
-        if self.address == NULL or not self.device.enter_to_free(&previous):
-            return
-        if self.nbytes <= SLAB_BYTES:
-            spare[self.nbytes].append(<size_t>self.address)
-        else:
+        if nbytes <= LARGEST_IN_SLAB:
+            self.spare[nbytes].append(<size_t>address)
+        elif self.device.enter_to_free(&previous):
+            self.count(-nbytes)
             with nogil:
-                cu.cuMemFreeHost(self.address)
+                cu.cuMemFreeHost(address)
+            self.device.leave(previous)
+
+    cdef void* pin(self, int64_t nbytes) except? NULL:
+        cdef void* address = NULL
+        cdef cu.CUresult result
+        cdef cu.CUcontext previous = self.device.enter()
+        with nogil:
+            result = cu.cuMemHostAlloc(
+                &address, nbytes, cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
+            )
         self.device.leave(previous)
+        if result == cu.CUDA_ERROR_OUT_OF_MEMORY:
+            return NULL
+        self.device.check(result, "pin host memory")
+        self.count(nbytes)
+        return address
 
 
-cdef PinnedBlock pin(Device device, size_t nbytes):
-    cdef PinnedBlock block = PinnedBlock.__new__(PinnedBlock)
-    block.device = device
-    block.nbytes = SMALLEST_BLOCK
-    while block.nbytes < nbytes:
-        block.nbytes *= 2
-    if block.nbytes > SLAB_BYTES:
-        block.address = _allocate(device, block.nbytes)
-        return block
-    cdef list addresses = spare.setdefault(block.nbytes, [])
-    if not addresses:
-        slab = <size_t>_allocate(device, SLAB_BYTES)
-        addresses.extend(range(slab, slab + SLAB_BYTES, block.nbytes))
-    block.address = <char*><size_t>addresses.pop()
-    return block
+cdef Allocator pinned_allocator(Device device):
+    if device not in allocators:
+        name = f"pinned memory of gpu{device.index}"
+        account = open_account(name, "host")
+        allocators.setdefault(device, Allocator(name, PinnedHeap(device), account))
+    return allocators[device]
 
 
-cdef char* _allocate(Device device, size_t nbytes) except NULL:
-    cdef void* address = NULL
-    cdef cu.CUresult result
-    cdef cu.CUcontext previous = device.enter()
-    with nogil:
-        result = cu.cuMemHostAlloc(
-            &address, nbytes, cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
-        )
-    device.leave(previous)
-    device.check(result, "pin host memory")
-    return <char*>address
+cdef Storage pin(Device device, int64_t nbytes):
+    return allocate_from(pinned_allocator(device), nbytes)

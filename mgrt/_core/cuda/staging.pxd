@@ -2,7 +2,6 @@ cimport cython
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
-from mgrt._core.cuda.pinned cimport PinnedBlock
 from mgrt._core.cuda.stream cimport Stream
 from mgrt._core.memory cimport Storage
 from mgrt._core.node cimport CompNode, External
@@ -20,7 +19,7 @@ cdef class Staging:
     # waits for each run before it starts the next.
     cdef CompNode node
     cdef Stream stream
-    cdef PinnedBlock pinned
+    cdef Storage pinned
     cdef Storage memory
     cdef vector[Place] places     # one for each external
     cdef int64_t[3] copy_in       # arguments of the copy kernel that runs first

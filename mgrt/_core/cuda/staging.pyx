@@ -53,7 +53,8 @@ cdef class Staging:
             starts[route], total = total, total + starts[route]
 
         cdef int64_t on_device = starts[<int>NOT_STAGED]
-        if self.pinned is None or <int64_t>self.pinned.nbytes < starts[<int>BY_DRIVER]:
+        if self.pinned is None or self.pinned.nbytes < starts[<int>BY_DRIVER]:
+            self.pinned = None
             self.pinned = pin(self.stream.device, starts[<int>BY_DRIVER])
         if self.memory is None or not (
             on_device <= self.memory.nbytes <= max(4 * on_device, LARGEST_MAPPED)

@@ -1,25 +1,34 @@
 cimport cython
-from cuda.bindings.cydriver cimport CUstream
+from cuda.bindings.cydriver cimport CUevent, CUstream
 
 from mgrt._core.cuda.driver cimport Device
-from mgrt._core.node cimport Launcher
+from mgrt._core.node cimport Event
 
 
 @cython.final
+@cython.no_gc
 cdef class Stream:
-    # An in-order queue that lives as long as the process.
+    # An in-order queue: a caller's, or one of ours, which lives as long as the process.
     cdef Device device
     cdef CUstream handle
-    cdef dict unchecked   # Launcher -> program, for runs whose status nobody has read
-    cdef set awaited      # launchers whose own thread is waiting to read their status
-    cdef object failure   # the first error that was found and not yet raised
+    cdef object owner  # of a caller's
 
-    # Keeps a queued run alive, and leaves its error for a later `wait`.
-    cdef int defer(self, Launcher launcher, object program) except -1
-    # Waits for queued work, and leaves failed checks unraised.
     cdef int drain(self) except -1
-    # Waits for queued work, and raises its first error.
-    cdef int wait(self) except -1
-    # The same, but the error of this run cannot be raised in another thread instead.
-    cdef int wait_for(self, Launcher launcher, object program) except -1
-    cdef int _collect(self) except -1
+    # An event after its work so far. The caller fills in the node.
+    cdef CudaEvent record(self, bint timing)
+    # Make its later work wait.
+    cdef int follow(self, CudaEvent event) except -1
+    cdef int follow_context(self) except -1
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class CudaEvent(Event):
+    cdef Device device
+    cdef CUevent handle
+
+
+# Our stream of this name.
+cdef Stream open_stream(Device device, str name)
+# A caller's stream. Zero and one are the legacy default stream, and two the thread's own.
+cdef Stream borrow_stream(Device device, size_t handle, object owner)

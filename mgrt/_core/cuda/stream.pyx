@@ -1,33 +1,21 @@
-"""A CUDA stream, and the errors of the runs that were queued on it."""
+"""CUDA streams and events.
+
+Every call here releases the GIL, as it may wait for room in a queue whose head is a host callback.
+"""
 
 cimport cython
 from cuda.bindings cimport cydriver as cu
 
 from mgrt._core.cuda.driver cimport Device
-from mgrt._core.node cimport Launcher, Status
+from mgrt._core.node cimport Event
 
-# A caller that never waits must not keep every program that it has run.
-cdef Py_ssize_t MOST_UNCHECKED = 256
+cdef dict streams = {}
 
 
 @cython.final
+@cython.no_gc
 cdef class Stream:
-    """A queue that is not ordered against the default stream."""
-
-    def __cinit__(self, Device device not None):
-        self.device = device
-        self.unchecked = {}
-        self.awaited = set()
-        cdef cu.CUcontext previous = device.enter()
-        cdef cu.CUresult result = cu.cuStreamCreate(&self.handle, cu.CU_STREAM_NON_BLOCKING)
-        device.leave(previous)
-        device.check(result, "make a stream")
-
-    cdef int defer(self, Launcher launcher, object program) except -1:
-        self.unchecked[launcher] = program
-        if len(self.unchecked) > MOST_UNCHECKED:
-            self._collect()
-        return 0
+    """A queue on a device."""
 
     cdef int drain(self) except -1:
         cdef cu.CUresult result
@@ -37,42 +25,108 @@ cdef class Stream:
         self.device.leave(previous)
         return self.device.check(result, "finish its work")
 
-    cdef int wait(self) except -1:
-        self._collect()
-        if self.failure is not None:
-            failure, self.failure = self.failure, None
-            raise failure
-        return 0
+    cdef CudaEvent record(self, bint timing):
+        cdef CudaEvent event = _new_event(self.device, timing)
+        cdef cu.CUresult result
+        cdef cu.CUcontext previous = self.device.enter()
+        with nogil:
+            result = cu.cuEventRecord(event.handle, self.handle)
+        self.device.leave(previous)
+        self.device.check(result, "record an event")
+        return event
 
-    cdef int wait_for(self, Launcher launcher, object program) except -1:
-        self.awaited.add(launcher)
-        try:
-            self.wait()
-        finally:
-            self.awaited.remove(launcher)
-            failure = _take_error(launcher, program)
-        if failure is not None:
-            raise failure
-        return 0
+    cdef int follow(self, CudaEvent event) except -1:
+        cdef cu.CUresult result
+        cdef cu.CUcontext previous = self.device.enter()
+        with nogil:
+            result = cu.cuStreamWaitEvent(self.handle, event.handle, 0)
+        self.device.leave(previous)
+        return self.device.check(result, "wait for an event")
 
-    cdef int _collect(self) except -1:
-        if not self.unchecked:
-            return self.drain()
-        cdef dict finished = self.unchecked
-        self.unchecked = {}
-        self.drain()
-        for launcher, program in finished.items():
-            # Another thread may have queued it again meanwhile; its status is then read later.
-            if launcher not in self.unchecked and launcher not in self.awaited:
-                failure = _take_error(launcher, program)
-                if self.failure is None:
-                    self.failure = failure
-        return 0
+    cdef int follow_context(self) except -1:
+        cdef CudaEvent event = _new_event(self.device, False)
+        cdef cu.CUresult result
+        cdef cu.CUcontext previous = self.device.enter()
+        with nogil:
+            result = cu.cuCtxRecordEvent(self.device.context, event.handle)
+        self.device.leave(previous)
+        self.device.check(result, "record an event for all its streams")
+        return self.follow(event)
 
 
-cdef object _take_error(Launcher launcher, object program):
-    cdef Status status = launcher.status[0]
-    if status.code == 0:
-        return None
-    launcher.status.code = 0
-    return program.error(status.code, status.value, status.limit)
+@cython.final
+@cython.no_gc_clear
+cdef class CudaEvent(Event):
+    """A wait sees an event as it was when the wait was queued, so a dropped one is free at once."""
+
+    def __dealloc__(self):
+        if self.handle != NULL:
+            self.device.spare_events[self.timing].push_back(self.handle)
+
+    cdef bint reached(self) except -1:
+        cdef cu.CUresult result
+        cdef cu.CUcontext previous = self.device.enter()
+        with nogil:
+            result = cu.cuEventQuery(self.handle)
+        self.device.leave(previous)
+        if result == cu.CUDA_ERROR_NOT_READY:
+            return False
+        self.device.check(result, "query an event")
+        return True
+
+    cdef int join(self) except -1:
+        cdef cu.CUresult result
+        cdef cu.CUcontext previous = self.device.enter()
+        with nogil:
+            result = cu.cuEventSynchronize(self.handle)
+        self.device.leave(previous)
+        return self.device.check(result, "reach an event")
+
+    cdef double seconds_since(self, Event start) except? -1:
+        cdef float milliseconds = 0
+        cdef cu.CUevent first = (<CudaEvent?>start).handle
+        cdef cu.CUresult result
+        cdef cu.CUcontext previous = self.device.enter()
+        with nogil:
+            result = cu.cuEventElapsedTime(&milliseconds, first, self.handle)
+        self.device.leave(previous)
+        self.device.check(result, "time two events")
+        return milliseconds * 1e-3
+
+
+cdef CudaEvent _new_event(Device device, bint timing):
+    cdef CudaEvent event = CudaEvent.__new__(CudaEvent)
+    event.device, event.timing = device, timing
+    if not device.spare_events[timing].empty():
+        event.handle = device.spare_events[timing].back()
+        device.spare_events[timing].pop_back()
+        return event
+    cdef unsigned int flags = cu.CU_EVENT_DEFAULT if timing else cu.CU_EVENT_DISABLE_TIMING
+    cdef cu.CUevent handle = NULL
+    cdef cu.CUresult result
+    cdef cu.CUcontext previous = device.enter()
+    with nogil:
+        result = cu.cuEventCreate(&handle, flags)
+    device.leave(previous)
+    device.check(result, "make an event")
+    event.handle = handle
+    return event
+
+
+cdef Stream open_stream(Device device, str name):
+    if name in streams:
+        return streams[name]
+    cdef cu.CUstream handle = NULL
+    cdef cu.CUresult result
+    cdef cu.CUcontext previous = device.enter()
+    with nogil:
+        result = cu.cuStreamCreate(&handle, cu.CU_STREAM_NON_BLOCKING)
+    device.leave(previous)
+    device.check(result, "make a stream")
+    return streams.setdefault(name, borrow_stream(device, <size_t>handle, None))
+
+
+cdef Stream borrow_stream(Device device, size_t handle, object owner):
+    cdef Stream stream = Stream.__new__(Stream)
+    stream.device, stream.handle, stream.owner = device, <cu.CUstream>(handle or <size_t>1), owner
+    return stream
