@@ -171,8 +171,12 @@ def length_of(*axes: Expr) -> int:
 def stride(position: Dim, axis: Expr) -> float:
     """How far a position typically moves with a step along an axis, whatever the direction."""
     start = {s: 0 if is_axis(s) else TYPICAL_SIZE for s in symbols_of(position)}
-    steps = max(length_of(axis) - 1, 1)
-    return abs(substitute(position, start | {axis: steps}) - substitute(position, start)) / steps
+    moves = (
+        abs(substitute(position, start | {axis: steps}) - substitute(position, start)) / steps
+        for steps in (1, max(length_of(axis) - 1, 1))
+    )
+    # Under a quotient, the first step may be none, or much shorter than the average.
+    return min(filter(None, moves), default=0.0)
 
 
 def index_over(name: str, extents: Sequence[Dim]) -> tuple[Index, tuple[Expr, ...]]:
