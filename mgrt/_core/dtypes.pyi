@@ -4,7 +4,27 @@
 
 import numpy as cnp
 
-DTYPES: tuple[cnp.dtype, ...] = ...
+NAMES: tuple[str, ...] = (
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+)
+
+def bfloat16() -> cnp.dtype:
+    """The dtype, imported on first use."""
+
+def is_bfloat16(dtype: object) -> bool:
+    """Whether this is that dtype, without importing it."""
 
 def as_dtype(dtype: object) -> cnp.dtype:
     """The native dtype that `dtype` names. Raises TypeError if mgrt lacks it."""

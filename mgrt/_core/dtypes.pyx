@@ -60,6 +60,3 @@ def is_bfloat16(dtype: object) -> bool:
 def as_dtype(dtype: object) -> np.dtype:
     """The native dtype that `dtype` names. Raises TypeError if mgrt lacks it."""
     return numpy_dtype(dtype_code(dtype))
-
-
-DTYPES = tuple(map(as_dtype, NAMES))
