@@ -21,7 +21,7 @@ def check(model, *calls, device="cpu"):
 
 
 def loop(steps, **weights):
-    """A loop that carries `v` from the input `x`, and stacks `row`. `steps` makes `w` and `more`."""
+    """A loop that carries `v` from the input `x`, and stacks `row`. `steps` is its body."""
     body = f"b (int64 i, bool c, float[] v) => (bool more, float[] w, float[] row) {{{steps}}}"
     inputs = "float[n] x, int64 count, bool go"
     text = (
@@ -98,9 +98,9 @@ def test_local_functions_nest_and_take_attributes_and_omitted_inputs():
             a = custom.Outer<slope=0.5>(x) b = custom.Outer(x) y = Sub(a, b)
         }""",
         "Outer <slope: float = 2.0> (x) => (y) {y = custom.Inner<alpha: float = @slope>(x)}",
-        "Inner <alpha> (x, top) => (y) {l = LeakyRelu<alpha: float = @alpha>(x) y = Clip(l, , top)}",
+        "Inner <alpha> (x, top) => (y) {l = Elu<alpha: float = @alpha>(x) y = Clip(l, , top)}",
     )
-    assert_same(mgrt.load(model)(floats(9)), [np.minimum(floats(9), 0) * -1.5])
+    assert_same(mgrt.load(model)(floats(9)), [np.expm1(np.minimum(floats(9), 0)) * -1.5])
 
 
 def test_a_function_that_calls_itself_is_refused():

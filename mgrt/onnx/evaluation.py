@@ -46,7 +46,7 @@ def evaluate(x: Var) -> np.ndarray | None:
 
 
 def _ancestors(value: Value) -> set[Operator] | None:
-    """The operators that compute a value, or None unless they are plain and start from constants."""
+    """The operators that compute a value, if they are plain and start from constants alone."""
     found: set[Operator] = set()
     pending = [value]
     while pending:

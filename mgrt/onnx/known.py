@@ -188,8 +188,8 @@ def fold(
     """
     if not all(isinstance(edge, Known | Constant) and is_small(shape_of(edge)) for edge in edges):
         return None
-    operands = [as_integers(edge, floats) for edge in edges]
-    if any(operand is None for operand in operands):
+    operands = [each for edge in edges if (each := as_integers(edge, floats)) is not None]
+    if len(operands) < len(edges):
         return None
     grid = np.broadcast(*operands)
     if not is_small(grid.shape):
@@ -217,13 +217,14 @@ def as_integers(edge: Edge, floats: bool) -> np.ndarray | None:
     if not is_float(known.dtype):
         return known.elements
     numbers = list(known.elements.flat)
-    if not floats or not all(
-        isinstance(n, Size) or (abs(n) <= _EXACT and n % 1 == 0) for n in numbers
-    ):
+    if not floats or not all(map(_is_whole, numbers)):
         return None
-    return Known(
-        [n if isinstance(n, Size) else int(n) for n in numbers], np.int64
-    ).elements.reshape(known.shape)
+    whole = [number if isinstance(number, Size) else int(number) for number in numbers]
+    return np.array(whole, dtype=object).reshape(known.shape)
+
+
+def _is_whole(number: Size | float) -> bool:
+    return isinstance(number, Size) or (abs(number) <= _EXACT and number % 1 == 0)
 
 
 def _wrap(number: Length, dtype: np.dtype) -> Length | float:

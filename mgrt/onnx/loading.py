@@ -59,7 +59,8 @@ def load_proto(
     if trainable:
         _make_weights_live(model, node)
     settings = find_settings(model, inputs)
-    return (partial(Specializing, settings) if settings else Executable)(
+    kind = partial(Specializing, settings) if settings else Executable
+    return kind(
         model,
         node=node,
         inputs=inputs,

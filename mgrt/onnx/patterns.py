@@ -10,7 +10,7 @@ from mgrt.onnx.registry import converters_of
 
 
 def stabilized(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """Log(ReduceSum(Exp(x))) = ReduceLogSumExp(x), which neither overflows nor loses small terms."""
+    """Log(ReduceSum(Exp(x))) = ReduceLogSumExp(x), which cannot overflow or lose small terms."""
     makers = {name: node for node in nodes for name in node.outputs}
 
     def source(node: Node, operator: str) -> Node | None:

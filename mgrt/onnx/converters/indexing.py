@@ -38,8 +38,9 @@ def _reduce_into(
     if reduction != "mean":
         return write(x, updates, _KINDS[reduction])
     wide = np.float64 if is_float(x.dtype) else np.uint64 if x.dtype.kind == "u" else np.int64
-    ones = (ops.ones(each.shape, dtype=wide) for each in (x, updates))
-    totals, counts = write(x.astype(wide), updates.astype(wide), "sum"), write(*ones, "sum")
+    start, sent = x.astype(wide), updates.astype(wide)
+    totals = write(start, sent, "sum")
+    counts = write(ops.ones_like(start), ops.ones_like(sent), "sum")
     return (totals / counts if is_float(x.dtype) else totals // counts).astype(x.dtype)
 
 

@@ -19,13 +19,23 @@ Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Callable[[Array], Array]
 State = tuple[Array, ...]
 
+
+def _affine(x: Array, alpha: float = 1.0, beta: float = 0.0) -> Array:
+    return alpha * x + beta
+
+
+def _scaled_tanh(x: Array, alpha: float = 1.0, beta: float = 1.0) -> Array:
+    return alpha * ops.tanh(beta * x)
+
+
+# The lambdas give native functions a signature, from which their parameters are read.
 _ACTIVATIONS: dict[str, Callable[..., Array]] = {
-    "affine": lambda x, alpha=1.0, beta=0.0: alpha * x + beta,
+    "affine": _affine,
     "elu": elementwise.elu,
     "hardsigmoid": elementwise.hard_sigmoid,
     "leakyrelu": elementwise.leaky_relu,
     "relu": lambda x: nn.relu(x),
-    "scaledtanh": lambda x, alpha=1.0, beta=1.0: alpha * ops.tanh(beta * x),
+    "scaledtanh": _scaled_tanh,
     "sigmoid": lambda x: nn.sigmoid(x),
     "softplus": lambda x: nn.softplus(x),
     "softsign": lambda x: nn.softsign(x),
@@ -37,7 +47,7 @@ _ACTIVATIONS: dict[str, Callable[..., Array]] = {
 class _Layer(NamedTuple):
     """What a cell is given for one direction."""
 
-    index: int
+    direction: int
     weights: Array  # of the state, as (hidden, gates * hidden)
     bias: Array | None  # of the state, unless it was added to the input's
     activations: Sequence[Activation]
@@ -184,7 +194,9 @@ def lstm(
         def opening(gate: int, memory: Array) -> Array:
             if peepholes is None:
                 return layer.gate(0, gates[gate])
-            return layer.gate(0, gates[gate] + ops.split(peepholes[layer.index], 3)[gate] * memory)
+            return layer.gate(
+                0, gates[gate] + ops.split(peepholes[layer.direction], 3)[gate] * memory
+            )
 
         admitted = opening(0, state[1])
         retained = 1 - admitted if input_forget else opening(2, state[1])

@@ -24,6 +24,7 @@ from mgrt.ops.arguments import Array, Length, as_axes, at_least, replaced
 from mgrt.ops.dtypes import widened
 
 Mode = Literal["nearest", "linear", "cubic"]
+Policy = Literal["stretch", "not_larger", "not_smaller"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Transformation = Literal[
     "half_pixel",
@@ -103,28 +104,13 @@ def resize(
     nearest_mode: Rounding = "round_prefer_floor",
     axes: Ints | None = None,
     antialias: int = 0,
-    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    keep_aspect_ratio_policy: Policy = "stretch",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
 ) -> Array:
     axes = as_axes(axes, x.ndim)
-    if bool(scales) == bool(sizes) or len(scales or sizes or ()) != len(axes):
-        raise ModelError(f"expected either {len(axes)} scales or as many sizes")
-    stretches = [_Stretch(size, size, 1, 1) for size in x.shape]
-    for axis, scale in zip(axes, scales or (), strict=False):
-        stretches[axis] = _Stretch.by_scale(x.shape[axis], scale)
-    for axis, size in zip(axes, sizes or (), strict=False):
-        if not at_least(size, 0) or surely(partial(_from_nothing, x.shape[axis], size)):
-            raise GraphError(f"cannot resize {x.shape} to {sizes}")
-        stretches[axis] = _Stretch(x.shape[axis], size, size, x.shape[axis])
-    if sizes and keep_aspect_ratio_policy != "stretch":
-        choose = min if keep_aspect_ratio_policy == "not_larger" else max
-        ratio = choose(Fraction(int(stretches[a].new), int(stretches[a].old)) for a in axes)
-        for axis in axes:
-            old, (up, down) = x.shape[axis], ratio.as_integer_ratio()
-            stretches[axis] = _Stretch(old, (2 * old * up + down) // (2 * down), up, down)
-
+    stretches = _stretches(x, axes, scales, sizes, keep_aspect_ratio_policy)
     factors = [stretch.whole_factor for stretch in stretches]
     repeats = mode == "nearest" and (coordinate_transformation_mode, nearest_mode) in _REPEATING
     if repeats and all(factors) and x.ndim > 2 and factors[:2] == [1, 1]:
@@ -135,6 +121,7 @@ def resize(
     if crops and (roi is None or roi.shape != (2 * len(axes),)):
         raise ModelError(f"expected a roi of {2 * len(axes)} numbers")
     dtype, outside = x.dtype, []
+    denominator: Length
     for position, axis in enumerate(axes):
         stretch = stretches[axis]
         if crops and roi is not None:
@@ -163,6 +150,27 @@ def resize(
             reduce(ops.logical_or, outside), ops.asarray(extrapolation_value).astype(dtype), x
         )
     return x
+
+
+def _stretches(
+    x: Array, axes: Ints, scales: Floats | None, sizes: Lengths | None, policy: Policy
+) -> list[_Stretch]:
+    if bool(scales) == bool(sizes) or len(scales or sizes or ()) != len(axes):
+        raise ModelError(f"expected either {len(axes)} scales or as many sizes")
+    stretches = [_Stretch(size, size, 1, 1) for size in x.shape]
+    for axis, scale in zip(axes, scales or (), strict=False):
+        stretches[axis] = _Stretch.by_scale(x.shape[axis], scale)
+    for axis, size in zip(axes, sizes or (), strict=False):
+        if not at_least(size, 0) or surely(partial(_from_nothing, x.shape[axis], size)):
+            raise GraphError(f"cannot resize {x.shape} to {sizes}")
+        stretches[axis] = _Stretch(x.shape[axis], size, size, x.shape[axis])
+    if sizes and policy != "stretch":
+        choose = min if policy == "not_larger" else max
+        ratio = choose(Fraction(int(stretches[a].new), int(stretches[a].old)) for a in axes)
+        for axis in axes:
+            old, (up, down) = x.shape[axis], ratio.as_integer_ratio()
+            stretches[axis] = _Stretch(old, (2 * old * up + down) // (2 * down), up, down)
+    return stretches
 
 
 def _from_nothing(old: Length, new: Length) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any, Literal
 
@@ -64,7 +64,9 @@ def _sample(x: Array, images: Array, taps: Sequence[Taps]) -> Array:
     return reduce(ops.add, terms)
 
 
-def _reflected(place: Array, size: Length, align_corners: int) -> Array:
+def _confined(place: Array, size: Length, padding: Padding, align_corners: int) -> Array:
+    if padding != "reflection":
+        return place if padding == "zeros" else ops.clip(place, 0, size - 1)
     margin = 0 if align_corners else 0.5
     span = ops.asarray(size - 1, dtype=place.dtype) + 2 * margin
     folded = span - ops.abs((place + margin) % (2 * span) - span) - margin
@@ -85,11 +87,7 @@ def grid_sample(
     find_taps, taps = _FILTERS[mode.removeprefix("bi")], []
     for unit, size in zip(ops.unstack(widened(grid), axis=-1)[::-1], x.shape[2:], strict=True):
         place = (unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2
-        confine: Callable[[Array], Array] = {
-            "zeros": ops.positive,
-            "border": partial(ops.clip, min=0, max=size - 1),
-            "reflection": partial(_reflected, size=size, align_corners=align_corners),
-        }[padding_mode]
+        confine = partial(_confined, size=size, padding=padding_mode, align_corners=align_corners)
         if find_taps is _cubic:
             taps.append([(confine(pixel), weight) for pixel, weight in _cubic(place)])
         else:
