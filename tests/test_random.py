@@ -46,6 +46,14 @@ def test_every_node_draws_the_same_eagerly_and_compiled(device):
     assert_same(draws(captured), draws(reference))
 
 
+@pytest.mark.gpu_sample
+def test_a_generator_serves_a_function_on_another_node(device):
+    rng, reference = default_rng(7), default_rng(7)
+    compiled = mgrt.compile(lambda x: x + rng.random(x.shape))
+    for _ in range(2):
+        assert_same([compiled(mgrt.zeros(5, device=device))], [reference.random(5)])
+
+
 def test_every_run_and_loop_step_draws_afresh():
     rng = default_rng(1)
 

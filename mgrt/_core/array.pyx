@@ -99,11 +99,13 @@ cdef inline bint _is_weak(object value) except -1:
     return type(value) is traced_type and value.weak
 
 
-# Python's operators on numbers give numbers, as `apply` does. A call gives an array, as eagerly.
+# Python's operators on numbers give numbers, by `_operate`. A call gives an array, as eagerly.
 
 
 cdef inline object _unary(Slot slot, object operand):
-    return slot.function.apply((operand,)) if _is_weak(operand) else slot.function(operand)
+    if _is_weak(operand):
+        return traced_type._operate(slot.function, (operand,))
+    return slot.function(operand)
 
 
 cdef inline object _binary(Slot slot, object left, object right):
@@ -111,7 +113,7 @@ cdef inline object _binary(Slot slot, object left, object right):
     if type(left) is not type(right) and not (_is_operand(left) and _is_operand(right)):
         return NotImplemented
     if (_is_weak(left) or _is_weak(right)) and slot is not MATMUL:
-        return slot.function.apply((left, right))
+        return traced_type._operate(slot.function, (left, right))
     return slot.function(left, right)
 
 

@@ -55,7 +55,7 @@ from mgrt.ops.dynamic import (
     unique_inverse,
     unique_values,
 )
-from mgrt.ops.indexing import add_update, getitem, setitem
+from mgrt.ops.indexing import getitem, setitem
 from mgrt.ops.inspection import Inspection as __array_namespace_info__
 from mgrt.ops.manipulation import (
     broadcast_arrays,
@@ -146,6 +146,7 @@ from mgrt.ops.primitives.elementwise import (
     where,
 )
 from mgrt.ops.products import einsum, matmul, tensordot, vecdot
+from mgrt.ops.runtime import add_update, checksum, relayout
 from mgrt.ops.selection import take_along_axis
 from mgrt.ops.sorting import argsort, isin, searchsorted, sort
 from mgrt.ops.statistics import (
@@ -199,6 +200,7 @@ __all__ = [
     "broadcast_to",
     "can_cast",
     "ceil",
+    "checksum",
     "clip",
     "concat",
     "conj",
@@ -284,6 +286,7 @@ __all__ = [
     "prod",
     "real",
     "reciprocal",
+    "relayout",
     "remainder",
     "repeat",
     "reshape",

@@ -123,8 +123,9 @@ def ones(shape: ShapeLike, *, dtype: DTypeLike = None, device: Device = None) ->
 
 
 def empty(shape: ShapeLike, *, dtype: DTypeLike = None, device: Device = None) -> Array:
-    """An array to be written. It holds zeros, so that eager and compiled code agree."""
-    return zeros(shape, dtype=dtype, device=device)
+    """An array whose elements are undefined."""
+    made = tensor.try_empty(shape, dtype, device)
+    return zeros(shape, dtype=dtype, device=device) if made is None else made
 
 
 def full_like(
@@ -148,7 +149,8 @@ def ones_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None
 
 def empty_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None) -> Array:
     """`empty` with the shape of `x`, and by default its dtype and device."""
-    return zeros_like(x, dtype=dtype, device=device)
+    x = as_array(x)
+    return empty(x.shape, dtype=x.dtype if dtype is None else dtype, device=device or device_of(x))
 
 
 def outline(shape: ShapeLike, device: Device) -> Array:

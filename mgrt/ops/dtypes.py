@@ -37,7 +37,7 @@ def widened(x: Array) -> Array:
 
 def boosted(dtype: np.dtype) -> np.dtype:
     """The dtype in which to return what would have `dtype`, given `env.precision_boost`."""
-    return float32 if is_half(dtype) and getattr(env, "precision_boost", False) else dtype
+    return float32 if is_half(dtype) and env.precision_boost else dtype
 
 
 def result_type(*arrays_and_dtypes: Any) -> np.dtype:

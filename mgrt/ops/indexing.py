@@ -1,4 +1,4 @@
-"""`x[key]`, `x[key] = value` and `add_update`, with NumPy's meaning."""
+"""`x[key]` and `x[key] = value`, with NumPy's meaning."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgrt._core.array import store
 from mgrt._core.errors import GraphError
 from mgrt._core.graph import located
 from mgrt._core.guards import SizeContext, as_dim
@@ -156,23 +155,6 @@ def _select(x: Array, items: list[Any]) -> _Selection:
     if axes != list(range(first, first + len(axes))):
         view = moveaxis(view, axes, range(first, first + len(axes)))
     return _Selection(view, first, [as_array(each, device_of(view)) for each in gathers.values()])
-
-
-def add_update(
-    dst: ArrayLike, delta: ArrayLike, alpha: ArrayLike = 1, beta: ArrayLike = 1, bias: ArrayLike = 0
-) -> Array:
-    """Writes `dst * alpha + delta * beta + bias` into `dst`, and returns `dst`."""
-    if not isinstance(dst, Tensor | Var | np.ndarray) or getattr(dst, "weak", False):
-        raise TypeError(f"add_update writes to an array, got {type(dst).__name__}")
-    target = _joined(as_array(dst), delta, alpha, beta, bias)
-    total = target if _is_exactly(alpha, 1) else target * alpha
-    total = total + (delta if _is_exactly(beta, 1) else delta * beta)
-    store(target, total if _is_exactly(bias, 0) else total + bias)
-    return dst if isinstance(dst, Tensor | Var) else target
-
-
-def _is_exactly(factor: ArrayLike, number: int) -> bool:
-    return type(factor) in (int, float) and factor == number
 
 
 def _joined(x: Array, *others: Any) -> Array:
