@@ -180,3 +180,16 @@ def test_long_rows_are_joined_part_by_part(lengths):
     for extra in (0, 9):
         parts = [floats(2, length + extra) for length in lengths]
         np.testing.assert_array_equal(join(*parts), np.pad(np.concatenate(parts, 1), (1, 2)) * 2)
+
+
+def test_take_through_a_reversed_reshape_of_a_transpose(device):
+    x, order = floats(3, 4), np.arange(12)
+    pick = mgrt.compile(lambda x, i: mgrt.take(mgrt.reshape(x.T, (-1,))[::-1], i), device=device)
+    np.testing.assert_array_equal(pick(x, order), x.T.reshape(-1)[::-1])
+
+
+def test_sizes_that_need_a_large_input():
+    gram = mgrt.compile(lambda x: (frames := mgrt.reshape(x, (-1, 160))).T @ frames)
+    for length in (480, 800):
+        frames = floats(length // 160, 160)
+        np.testing.assert_allclose(gram(frames.ravel()), frames.T @ frames, atol=1e-5)

@@ -99,3 +99,13 @@ def test_long_reductions_in_chunks(shape):
     for length in (shape[0], 5, shape[0] // 2):
         x = rng.integers(-1000, 1000, (length, *shape[1:]))
         np.testing.assert_array_equal(reduce(x), (x.sum(0), x.max(0)))
+
+
+def test_a_convolution_of_an_upsampled_view():
+    def upsampled(xp, x):
+        blocks = xp.broadcast_to(x[:, :, None, :, None], (1, 7, 4, 7, 4, 64))
+        return xp.permute_dims(xp.reshape(blocks, (1, 28, 28, 64)), (0, 3, 1, 2))
+
+    x, filters = floats(1, 7, 7, 64), floats(64, 64, 3, 3)
+    got = mgrt.compile(lambda x: nn.conv(upsampled(mgrt, x), filters))(x)
+    np.testing.assert_allclose(got, convolve(upsampled(np, x), filters, 0), atol=1e-3)

@@ -160,7 +160,13 @@ def _under_conversions(node: Scalar) -> Scalar:
 
 def typical(dim: Dim) -> int:
     """A number to plan with, in place of a Dim without axes."""
-    return int(substitute(dim, dict.fromkeys(symbols_of(dim), TYPICAL_SIZE)))
+    if isinstance(dim, int):
+        return dim
+    # Where there is an `n // 160` or an `n - 400`, `n` must be larger than most sizes.
+    for size in (TYPICAL_SIZE, TYPICAL_SIZE << 6, TYPICAL_SIZE << 12):
+        if (number := int(substitute(dim, dict.fromkeys(dim.symbols, size)))) > 0:
+            return number
+    return 1
 
 
 def length_of(*axes: Expr) -> int:

@@ -263,7 +263,13 @@ def evaluate(dim: Dim, values: Mapping[Expr, Scalar]) -> Scalar:
                 term *= evaluate(atom.expr, values)
             else:
                 left, right = evaluate(atom.left, values), evaluate(atom.right, values)
-                term *= maximum(left, right) if atom.kind == "max" else left / maximum(right, 1)
+                if atom.kind == "max":
+                    term *= maximum(left, right)
+                elif nonnegative(atom.left):
+                    term *= left / maximum(right, 1)
+                else:  # For a negative a, a // b is ~(~a // b).
+                    sign = left >> 63
+                    term *= ((left ^ sign) / maximum(right, 1)) ^ sign
         total += term
     return total
 

@@ -56,9 +56,9 @@ def transform(nest: Nest, lanes: int) -> list[Nest]:
         tap: row
         for tap in found.terms[:-1]
         for row in found.rows
-        if coefficient(position, tap) == coefficient(position, row)
+        if (step := coefficient(position, tap)) is not None and step == coefficient(position, row)
     }
-    if len(windows) < len(found.terms) - 1 or not windows:
+    if len(set(windows.values())) < len(found.terms) - 1 or not windows:
         return [nest]
     tap = max(reversed(windows), key=length_of)
     tiling = _tiling(length_of(tap))
