@@ -5,7 +5,7 @@
 import enum
 from typing import Any, Final
 
-cast = Cast("cast", Kind.ELEMENTWISE, _infer_cast)
+cast = Cast("cast", Kind.ELEMENTWISE, _infer_cast, vjp=lambda grad, x, y, dtype: grad)
 INPUT = Primitive("input", Kind.LEAF, None)
 CONSTANT = Primitive("constant", Kind.LEAF, None)
 
@@ -18,8 +18,10 @@ class Kind(enum.Enum):
     MOVEMENT = enum.auto()
     REDUCTION = enum.auto()
     CONTRACTION = enum.auto()
+    ROUTINE = enum.auto()
     COMPOSITE = enum.auto()
     CONTROL = enum.auto()
+    HOST = enum.auto()
 
 class Primitive:
     """Everything that is known about one operator.
@@ -27,12 +29,17 @@ class Primitive:
     `infer(sizes, *inputs, *attributes)` gives the result's dims and dtype, and `body` one element.
     A view has `on_tensor`, the Tensor method that makes it, and `write_back(parent, new,
     *attributes)`, which gives the parent after a write to the view.
+
+    `vjp(grad, *inputs, output, *attributes)` gives the gradient of each input from that of the
+    output, over Vars: one of them, or a tuple. None, or a missing entry, stands for zero. The
+    caller sums each over the axes along which its input was broadcast, and casts it.
     """
 
     name: Final[str]
     kind: Final[Any]
     infer: Final[Any]
     body: Final[Any]
+    vjp: Final[Any]
     on_tensor: Final[Any]
     write_back: Final[Any]
     keeps_elements: Final[bool]
@@ -45,6 +52,7 @@ class Primitive:
         infer,
         body=None,
         *,
+        vjp=None,
         on_tensor=None,
         write_back=None,
         keeps_elements: bool = False,
@@ -65,7 +73,7 @@ class Elementwise(Primitive):
     arity: Final[int]
     promote: Final[Any]
 
-    def __init__(self, name: str, arity: int, promote, body): ...
+    def __init__(self, name: str, arity: int, promote, body, *, vjp=None): ...
     def __call__(self, *operands): ...
     def __reduce__(self): ...
     def _infer(self, sizes, *inputs): ...
@@ -74,12 +82,13 @@ class Composite(Primitive):
     """One node that stands for `decompose(*vars, *attributes)`, until the compiler expands it.
 
     The node's last attribute is the `Block` that holds the decomposition. Its inputs are the
-    operands, and then any other outer values that the block reads.
+    operands, and then any other outer values that the block reads. Without a `vjp`, which
+    is given the operands alone, it is differentiated through the block.
     """
 
     decompose: Final[Any]
 
-    def __init__(self, name: str, decompose): ...
+    def __init__(self, name: str, decompose, *, vjp=None): ...
 
 class Cast(Primitive):
     """cast(x; dtype). The result aliases nothing, and a cast that changes nothing is no node."""

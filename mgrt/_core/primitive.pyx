@@ -16,6 +16,7 @@ from mgrt._core.tensor cimport Tensor, as_tensor
 from mgrt._core.var cimport Var, as_var, converted, graph_of, new_var, new_view
 from mgrt._core.vectorcall cimport call_by_vector, enable_vectorcall, positional_count
 
+from mgrt._core.env import env
 from mgrt._core.errors import GraphError
 from mgrt._core.graph import blame, primitives
 
@@ -29,8 +30,10 @@ class Kind(enum.Enum):
     MOVEMENT = enum.auto()
     REDUCTION = enum.auto()
     CONTRACTION = enum.auto()
+    ROUTINE = enum.auto()
     COMPOSITE = enum.auto()
     CONTROL = enum.auto()
+    HOST = enum.auto()
 
 
 # Shape rules run eagerly too, where every size is an int and nothing is ever guarded.
@@ -52,12 +55,17 @@ cdef class Primitive:
     `infer(sizes, *inputs, *attributes)` gives the result's dims and dtype, and `body` one element.
     A view has `on_tensor`, the Tensor method that makes it, and `write_back(parent, new,
     *attributes)`, which gives the parent after a write to the view.
+
+    `vjp(grad, *inputs, output, *attributes)` gives the gradient of each input from that of the
+    output, over Vars: one of them, or a tuple. None, or a missing entry, stands for zero. The
+    caller sums each over the axes along which its input was broadcast, and casts it.
     """
 
     cdef readonly str name
     cdef readonly object kind
     cdef readonly object infer
     cdef readonly object body
+    cdef readonly object vjp
     cdef readonly object on_tensor
     cdef readonly object write_back
     cdef readonly bint keeps_elements
@@ -70,6 +78,7 @@ cdef class Primitive:
         infer,
         body=None,
         *,
+        vjp=None,
         on_tensor=None,
         write_back=None,
         bint keeps_elements=False,
@@ -78,7 +87,7 @@ cdef class Primitive:
         if name in primitives:
             raise ValueError(f"there is already a primitive named {name!r}")
         self.name, self.kind, self.infer, self.body = name, kind, infer, body
-        self.on_tensor, self.write_back = on_tensor, write_back
+        self.vjp, self.on_tensor, self.write_back = vjp, on_tensor, write_back
         self.keeps_elements, self.inner_axis = keeps_elements, inner_axis
         primitives[name] = self
 
@@ -115,10 +124,19 @@ cdef class Primitive:
         if self.on_tensor is not None:
             graph.check_visible((<Var>vars[0]).read())
             return new_view(vars[0], self, attributes)
-        cdef tuple outputs = graph.insert(self, _values(vars), attributes)
+        cdef tuple inputs = _values(vars)
+        if self.kind is Kind.REDUCTION or self.kind is Kind.CONTRACTION:
+            inputs = tuple([converted(var, _boosted((<Var>var).held.dtype)) for var in vars])
+        cdef tuple outputs = graph.insert(self, inputs, attributes)
         if self.kind is Kind.CONTROL:
             return tuple([new_var(value) for value in outputs])
         return new_var(outputs[0])
+
+
+cdef object _boosted(object dtype):
+    """The dtype to compute in: float32 for a half type, if `env.precision_boost` says so."""
+    is_half = dtype.itemsize == 2 and dtype.kind not in "iu"
+    return np.dtype(np.float32) if is_half and env.precision_boost else dtype
 
 
 cdef tuple _values(list vars):
@@ -153,8 +171,8 @@ cdef class Elementwise(Primitive):
     cdef dict promotions
     cdef dict __dict__
 
-    def __init__(self, str name not None, int arity, promote, body):
-        Primitive.__init__(self, name, Kind.ELEMENTWISE, self._infer, body)
+    def __init__(self, str name not None, int arity, promote, body, *, vjp=None):
+        Primitive.__init__(self, name, Kind.ELEMENTWISE, self._infer, body, vjp=vjp)
         self.arity, self.promote, self.promotions = arity, promote, {}
         self.__name__ = self.__qualname__ = name
         enable_vectorcall(self, &self.vectorcall, _call_elementwise)
@@ -189,7 +207,8 @@ cdef class Elementwise(Primitive):
                 types.append(type(operand))
             else:
                 operand = var = as_var(operand, graph)
-                types.append(_weak_type(var.held.dtype) if var.is_weak else var.held.dtype)
+                dtype = var.held.dtype
+                types.append(_weak_type(dtype) if var.is_weak else _boosted(dtype))
                 weak &= var.is_weak
             given.append(operand)
         dtypes, dtype = self.promoted(tuple(types))
@@ -197,6 +216,8 @@ cdef class Elementwise(Primitive):
             if type(operand) is Var:
                 graph.check_visible((<Var>operand).read())
                 inputs.append(converted(<Var>operand, wanted))
+            elif dtype.kind == "b" and wanted.kind == "i" and operand >= 2**63:
+                inputs.append(graph.literal(operand, np.dtype(np.uint64)))  # it is only compared
             else:
                 inputs.append(graph.literal(operand, wanted))
         var = new_var(self.insert(graph, tuple(inputs), dtype))
@@ -206,13 +227,13 @@ cdef class Elementwise(Primitive):
         return var
 
     cdef Value insert(self, Graph graph, tuple inputs, object dtype):
-        """`graph.insert`, without the shape rule where no two shapes need to be compared."""
+        """`graph.insert`, without the shape rule where each shape is the end of the longest."""
         cdef tuple dims = (), other
         for value in inputs:
             other = (<Value>value).dims
-            if not dims:
-                dims = other
-            elif other and other is not dims and other != dims:
+            if len(other) > len(dims):
+                dims, other = other, dims
+            if other is not dims and other != dims[len(dims) - len(other):]:
                 return graph.insert(self, inputs, ())[0]
         cdef tuple key = (self, inputs, None)
         cdef Operator op = graph.find(key)
@@ -266,13 +287,14 @@ cdef class Composite(Primitive):
     """One node that stands for `decompose(*vars, *attributes)`, until the compiler expands it.
 
     The node's last attribute is the `Block` that holds the decomposition. Its inputs are the
-    operands, and then any other outer values that the block reads.
+    operands, and then any other outer values that the block reads. Without a `vjp`, which
+    is given the operands alone, it is differentiated through the block.
     """
 
     cdef readonly object decompose
 
-    def __init__(self, str name not None, decompose):
-        Primitive.__init__(self, name, Kind.COMPOSITE, _infer_composite)
+    def __init__(self, str name not None, decompose, *, vjp=None):
+        Primitive.__init__(self, name, Kind.COMPOSITE, _infer_composite, vjp=vjp)
         self.decompose = decompose
 
     cdef object trace(self, Graph graph, tuple operands, tuple attributes):
@@ -326,7 +348,7 @@ def _infer_cast(sizes, x, dtype):
     return x.dims, dtype
 
 
-cast = Cast("cast", Kind.ELEMENTWISE, _infer_cast)
+cast = Cast("cast", Kind.ELEMENTWISE, _infer_cast, vjp=lambda grad, x, y, dtype: grad)
 # Leaves have no shape rule: `Graph.add_input` and `Graph.add_constant` make them.
 INPUT = Primitive("input", Kind.LEAF, None)
 CONSTANT = Primitive("constant", Kind.LEAF, None)

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+from typing import Any
+
 import numpy as np
 
 from mgrt._core.errors import GraphError
-from mgrt._core.graph import Value
+from mgrt._core.graph import Value, primitives
 from mgrt._core.guards import SizeContext
 from mgrt._core.primitive import Kind, Primitive
-from mgrt.kernel import Dim, Index, scalar
+from mgrt._core.var import Var
+from mgrt.kernel import Dim, Index, routines, scalar
 from mgrt.kernel.bodies import ErrorMaker, Operand, Site
 from mgrt.kernel.scalar import INT64, Scalar
-from mgrt.ops.primitives.rules import Inferred, common_dtype
+from mgrt.ops.primitives.rules import Inferred, common_dtype, flat, zeros
+
+
+def _part(x: Var, starts: Index, like: Var, steps: Index | None = None) -> Var:
+    """The slice of `x` that has the shape of `like`. Slices are defined over this module."""
+    result: Var = primitives["slice"].apply((x,), (starts, steps or (1,) * x.ndim, like.dims))
+    return result
+
 
 # concatenate(*parts; axis)
 
@@ -47,7 +58,18 @@ def _concatenate_body(site: Site, *arguments: Operand | int) -> Scalar:
     return result
 
 
-concatenate = Primitive("concatenate", Kind.MOVEMENT, _infer_concatenate, _concatenate_body)
+def _concatenate_vjp(grad: Var, *arguments: Any) -> tuple[Var, ...]:
+    *parts, _, axis = arguments
+    offsets = accumulate((part.dims[axis] for part in parts), initial=0)
+    return tuple(
+        _part(grad, tuple(offset if a == axis else 0 for a in range(grad.ndim)), part)
+        for part, offset in zip(parts, offsets, strict=False)
+    )
+
+
+concatenate = Primitive(
+    "concatenate", Kind.MOVEMENT, _infer_concatenate, _concatenate_body, vjp=_concatenate_vjp
+)
 
 
 # pad(x, fill; before, after): surround x with the 0-d fill.
@@ -75,7 +97,12 @@ def _overlay(site: Site, x: Operand, starts: Index, steps: Index, background: Sc
     return scalar.select(scalar.inside(guards), x.at(index, guards), background)
 
 
-pad = Primitive("pad", Kind.MOVEMENT, _infer_pad, _pad_body)
+def _pad_vjp(grad: Var, x: Var, fill: Var, y: Var, before: Index, after: Index) -> tuple[Var, Var]:
+    border, inside = _update_vjp(grad, y, x, y, before, (1,) * x.ndim)
+    return inside, border
+
+
+pad = Primitive("pad", Kind.MOVEMENT, _infer_pad, _pad_body, vjp=_pad_vjp)
 
 
 # update_slice(x, new; starts, steps): x with a strided slice replaced.
@@ -91,7 +118,15 @@ def _update_body(site: Site, x: Operand, new: Operand, starts: Index, steps: Ind
     return _overlay(site, new, starts, steps, x.at(site.index))
 
 
-update_slice = Primitive("update_slice", Kind.MOVEMENT, _infer_update, _update_body)
+def _update_vjp(
+    grad: Var, x: Var, new: Var, y: Var, starts: Index, steps: Index
+) -> tuple[Var, Var]:
+    return update_slice.apply((grad, zeros(new)), (starts, steps)), _part(grad, starts, new, steps)
+
+
+update_slice: Primitive = Primitive(
+    "update_slice", Kind.MOVEMENT, _infer_update, _update_body, vjp=_update_vjp
+)
 
 
 # take(x, indices; axis): the axis is replaced by those of the indices. Negative ones wrap once.
@@ -103,23 +138,44 @@ def _infer_take(sizes: SizeContext, x: Value, indices: Value, axis: int) -> Infe
     return (*x.dims[:axis], *indices.dims, *x.dims[axis + 1 :]), x.dtype
 
 
-def _out_of_range(wrapped: int, size: int) -> Exception:
-    index = wrapped - size if wrapped < 0 else wrapped
-    return IndexError(f"index {index} is out of range for an axis of size {size}")
-
-
 def _take_body(site: Site, x: Operand, indices: Operand, axis: int) -> Scalar:
     end = axis + len(indices.dims)
-    given = indices.at(site.index[axis:end])
-    if given.dtype == scalar.UINT64:
-        given = scalar.minimum(given, np.iinfo(INT64).max)
-    position = scalar.cast(given, INT64)
-    position = scalar.select(position < 0, position + scalar.index(x.dims[axis]), position)
-    position = site.checked(position, x.dims[axis], _out_of_range)
+    position = routines.wrapped(indices.at(site.index[axis:end]), x.dims[axis])
+    position = site.checked(position, x.dims[axis], routines.out_of_range)
     return x.gather(site.index[:axis], position, site.index[end:])
 
 
-take = Primitive("take", Kind.MOVEMENT, _infer_take, _take_body)
+def _take_vjp(grad: Var, x: Var, indices: Var, y: Var, axis: int) -> Var:
+    result: Var = primitives["scatter"].apply((zeros(x), indices, grad), (axis, "sum"))
+    return result
+
+
+take = Primitive("take", Kind.MOVEMENT, _infer_take, _take_body, vjp=_take_vjp)
+
+
+# stop_gradient(x) and alias(x; tag) have the elements of x. An alias is a value apart from every
+# other, so that a gradient can be taken with respect to one use of an array.
+
+
+def _infer_same(sizes: SizeContext, x: Value, *tag: int) -> Inferred:
+    return x.dims, x.dtype
+
+
+def _same_body(site: Site, x: Operand, *tag: int) -> Scalar:
+    return x.at(site.index)
+
+
+stop_gradient = Primitive(
+    "stop_gradient", Kind.VIEW, _infer_same, _same_body, vjp=flat, keeps_elements=True
+)
+alias = Primitive(
+    "alias",
+    Kind.VIEW,
+    _infer_same,
+    _same_body,
+    vjp=lambda grad, x, y, tag: grad,
+    keeps_elements=True,
+)
 
 
 # positions(like; axis): each element's int64 index along the axis. Only the shape of `like` counts.

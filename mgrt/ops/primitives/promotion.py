@@ -11,7 +11,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from mgrt.kernel.scalar import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, is_float
+from mgrt._core.dtypes import bfloat16, is_bfloat16
+from mgrt.kernel.scalar import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, is_float
 
 OperandType = np.dtype | type
 Signature = tuple[tuple[np.dtype, ...], np.dtype]
@@ -31,12 +32,12 @@ def promote(*types: OperandType) -> np.dtype:
 @lru_cache(maxsize=1024, typed=True)
 def _promote(*types: np.dtype | float) -> np.dtype:
     dtypes = {t for t in types if isinstance(t, np.dtype)}
-    if BFLOAT16 not in dtypes:
+    if not any(map(is_bfloat16, dtypes)):
         return np.result_type(*types)
-    result = np.result_type(*(FLOAT16 if t == BFLOAT16 else t for t in types))
+    result = np.result_type(*(FLOAT16 if is_bfloat16(t) else t for t in types))
     if result != FLOAT16:
         return result
-    return FLOAT32 if FLOAT16 in dtypes else BFLOAT16
+    return FLOAT32 if FLOAT16 in dtypes else bfloat16()
 
 
 def promote_to_float(*types: OperandType) -> np.dtype:
@@ -105,8 +106,7 @@ def comparing(*types: OperandType) -> Signature:
     own = tuple(map(promote, types))
     if dtype == BOOL or any(map(is_float, own)):
         return (dtype, dtype), BOOL
-    # A Python int is taken as an int64, except beside the one dtype that goes higher.
-    if dtype != UINT64 and any(t is int for t in types):
+    if any(t is int for t in types):
         return tuple(INT64 if t is int else dtype for t in types), BOOL
     if is_float(dtype):
         return tuple(UINT64 if t == UINT64 else INT64 for t in own), BOOL

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from mgrt._core.errors import GraphError
@@ -9,10 +11,13 @@ from mgrt._core.graph import Value
 from mgrt._core.guards import SizeContext
 from mgrt._core.primitive import Kind, Primitive
 from mgrt._core.sizes import product
+from mgrt._core.var import Var
 from mgrt.kernel import scalar
 from mgrt.kernel.bodies import Operand, Site
 from mgrt.kernel.scalar import ReductionKind, Scalar
+from mgrt.ops.primitives.elementwise import where
 from mgrt.ops.primitives.rules import Inferred
+from mgrt.ops.primitives.views import broadcast, reshape
 
 # reduce(x; kind, axes, keepdims, dtype): x is cast to dtype first. The axes are sorted.
 
@@ -48,4 +53,36 @@ def _reduce_body(
     return scalar.cast(scalar.reduce(kind, variables, term), dtype)
 
 
-reduce = Primitive("reduce", Kind.REDUCTION, _infer_reduce, _reduce_body)
+def _reduce_vjp(
+    grad: Var,
+    x: Var,
+    y: Var,
+    kind: ReductionKind,
+    axes: tuple[int, ...],
+    keepdims: bool,
+    dtype: np.dtype,
+) -> Any:
+    def over_axes(kind: ReductionKind, terms: Var, dtype: np.dtype = dtype) -> Any:
+        return reduce.apply((terms,), (kind, axes, True, dtype))
+
+    kept = tuple(1 if axis in axes else dim for axis, dim in enumerate(x.dims))
+    grad = reshape.apply((grad,), (kept,))
+    if kind == "sum":
+        return broadcast.apply((grad,), (x.dims,))
+    if kind == "prod":
+        # The product of the others, without dividing by zero. One zero among them stays a factor,
+        # for the sake of the second derivative.
+        is_zero = x == 0
+        nonzero, zero = where(is_zero, 1, x), where(is_zero, x, 0)
+        count = over_axes("sum", is_zero, scalar.INT32) - is_zero
+        factor = where(count == 0, 1, where(count == 1, over_axes("sum", zero) - zero, 0))
+        return grad * factor * (over_axes("prod", nonzero) / nonzero)
+    # Equal extremes share it evenly.
+    chosen = x == reshape.apply((y,), (kept,))
+    count = over_axes("sum", chosen, np.promote_types(dtype, scalar.FLOAT32))
+    return where(chosen, grad / count, 0)
+
+
+reduce: Primitive = Primitive(
+    "reduce", Kind.REDUCTION, _infer_reduce, _reduce_body, vjp=_reduce_vjp
+)

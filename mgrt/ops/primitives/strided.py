@@ -10,7 +10,7 @@ from mgrt._core.var import Var
 from mgrt.kernel import Dim, Index, scalar
 from mgrt.kernel.bodies import Operand, Site
 from mgrt.kernel.scalar import Scalar
-from mgrt.ops.primitives.rules import Inferred, common_dtype
+from mgrt.ops.primitives.rules import Inferred, common_dtype, zeros
 
 Numbers = tuple[int, ...]
 
@@ -31,7 +31,14 @@ def _write_view(flat: Var, new: Var, offset: int, strides: Numbers, dims: Number
     return update_strided.apply((flat, new), (offset, strides))
 
 
-strided_view = Primitive("strided_view", Kind.VIEW, _infer_view, _view_body, write_back=_write_view)
+strided_view = Primitive(
+    "strided_view",
+    Kind.VIEW,
+    _infer_view,
+    _view_body,
+    vjp=lambda grad, flat, y, *place: _write_view(zeros(flat), grad, *place),
+    write_back=_write_view,
+)
 
 
 # update_strided(flat, new; offset, strides): flat with the elements of that view replaced.
@@ -67,4 +74,13 @@ def _update_body(site: Site, flat: Operand, new: Operand, offset: int, strides: 
     return scalar.select(scalar.inside(guards), new.at(index, guards), flat.at(site.index))
 
 
-update_strided = Primitive("update_strided", Kind.MOVEMENT, _infer_update, _update_body)
+def _update_vjp(
+    grad: Var, flat: Var, new: Var, y: Var, offset: int, strides: Numbers
+) -> tuple[Var, Var]:
+    rest = update_strided.apply((grad, zeros(new)), (offset, strides))
+    return rest, strided_view.apply((grad,), (offset, strides, new.dims))
+
+
+update_strided: Primitive = Primitive(
+    "update_strided", Kind.MOVEMENT, _infer_update, _update_body, vjp=_update_vjp
+)

@@ -13,7 +13,7 @@ from mgrt.kernel import Dim, Index
 from mgrt.kernel.bodies import Operand, Site
 from mgrt.kernel.scalar import Scalar
 from mgrt.ops.primitives.movement import update_slice
-from mgrt.ops.primitives.rules import Inferred
+from mgrt.ops.primitives.rules import Inferred, zeros
 
 # transpose(x; order): axis i of the result is axis order[i] of x.
 
@@ -41,6 +41,7 @@ transpose: Primitive = Primitive(
     Kind.VIEW,
     _infer_transpose,
     _transpose_body,
+    vjp=lambda grad, x, y, order: _write_transposed(x, grad, order),
     on_tensor=Tensor._transposed,
     write_back=_write_transposed,
     keeps_elements=True,
@@ -84,6 +85,7 @@ reshape: Primitive = Primitive(
     Kind.VIEW,
     _infer_reshape,
     _reshape_body,
+    vjp=lambda grad, x, y, dims: _write_reshaped(x, grad, dims),
     on_tensor=Tensor._reshaped,
     write_back=_write_reshaped,
     keeps_elements=True,
@@ -112,6 +114,7 @@ strided_slice = Primitive(
     Kind.VIEW,
     _infer_slice,
     _slice_body,
+    vjp=lambda grad, x, y, *place: _write_sliced(zeros(x), grad, *place),
     on_tensor=Tensor._sliced,
     write_back=_write_sliced,
 )
@@ -134,5 +137,10 @@ def _broadcast_body(site: Site, x: Operand, dims: Index) -> Scalar:
 
 
 broadcast = Primitive(
-    "broadcast", Kind.VIEW, _infer_broadcast, _broadcast_body, on_tensor=Tensor._broadcast
+    "broadcast",
+    Kind.VIEW,
+    _infer_broadcast,
+    _broadcast_body,
+    vjp=lambda grad, x, y, dims: grad,
+    on_tensor=Tensor._broadcast,
 )
