@@ -108,6 +108,14 @@ def test_profiling_gives_a_table_and_a_trace(node, tmp_path, monkeypatch):
     assert ranges == expected
 
 
+def test_profiling_sees_each_round_of_a_loop(node):
+    double_up = mgrt.compile(lambda x: mgrt.while_loop(lambda v: v < 100, lambda v: v + v, x))
+    mgrt.profiler.clear()
+    with env.override(profiling=True):
+        assert int(double_up(mgrt.asarray(np.array(1), device=node))) == 128
+    assert sum("add" in record.name for record in mgrt.profiler.records()) == 7
+
+
 def test_denormals_are_flushed_only_in_kernels_and_only_on_request(node):
     if not node.addressable and not standin.activate():
         pytest.skip("the stand-in driver does not apply NVRTC's flags")
@@ -123,7 +131,7 @@ def test_denormals_are_flushed_only_in_kernels_and_only_on_request(node):
 def test_precision_boost_gives_float32(dtype):
     x = mgrt.asarray(np.full((2, 2), 300, dtype))
     with env.override(precision_boost=True):
-        results = [x * x, x @ x, mgrt.sum(x), mgrt.compile(lambda x: x * x)(x)]
+        results = [x * x, x @ x, mgrt.sum(x), -x[:0], mgrt.compile(lambda x: x * x)(x)]
     assert {result.dtype for result in results} == {mgrt.float32}
     assert float(results[0][0, 0]) == 90000 and (x * x).dtype == dtype
 

@@ -177,6 +177,7 @@ def test_scattered_free_pages_make_one_block(device_with, caplog):
 
 
 @needs_cuda
+@pytest.mark.full
 def test_growing_concatenations_fill_95_percent_of_a_device(device_with):
     piece = np.ones(12 * MIB // 8)
     join = mgrt.compile(lambda a, b: mgrt.concat([a, b]))

@@ -11,7 +11,6 @@ import pytest
 from queues import GPUS, QUEUES, needs_cuda, open_node, run_script, stalled
 
 import mgrt
-from mgrt._core.node import Outcome
 
 TABLE = np.arange(10, 18, dtype=np.float32)
 look_up = mgrt.compile(lambda indices: mgrt.take(TABLE, indices, axis=0))
@@ -110,15 +109,10 @@ def test_an_error_is_raised_once_and_the_node_goes_on(node):
 
 
 def test_each_run_gets_its_own_error(node):
-    outcomes = []
-    for index in (9, 1, 20):
-        with Outcome() as outcome:
-            result = look_up(on(node, [index, 0]))
-        outcome.watch(node)
-        outcomes.append((outcome, result))
-    (first, _), (good, result), (last, _) = outcomes
-    assert good.wait() is None and good.done() and result.numpy().tolist() == [11, 10]
-    assert "index 20" in str(last.wait()) and "index 9" in str(first.wait())
+    arguments = [on(node, [index, 0]) for index in (9, 1, 20)]
+    first, good, last = map(look_up.executable(arguments[0]).execute, arguments)
+    assert good.outputs[0].numpy().tolist() == [11, 10] and good.done() and good.error is None
+    assert "index 20" in str(last.error) and "index 9" in str(first.error)
 
 
 def test_an_error_follows_its_data_to_another_node(node):

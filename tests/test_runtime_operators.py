@@ -57,6 +57,14 @@ def test_add_update_reads_an_overlapping_delta_first():
     assert (values == 100).all()
 
 
+def test_add_update_is_one_kernel_and_takes_numbers_everywhere():
+    dst, delta = mgrt.asarray(np.array([250, 1], np.uint8)), np.array([0, 1], np.uint8)
+    step = mgrt.compile(lambda dst: (mgrt.add_update(dst, delta, 2, 3, 1), None)[1])
+    step(dst)
+    assert mgrt.add_update(dst, 2, 1, 5).numpy().tolist() == [255, 16]
+    assert len(step.executable(dst).ops) == 1
+
+
 def test_add_update_rounds_half_types_once():
     dst = mgrt.asarray(np.array([60000], np.float16))
     mgrt.add_update(dst, np.array([60000], np.float16), 2, -1.5)

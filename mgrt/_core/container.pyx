@@ -14,7 +14,17 @@ from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
 from mgrt._core cimport ordering
-from mgrt._core.dtypes cimport BOOL, FLOAT64, INT64, dtype_code, item_size, numpy_dtype
+from mgrt._core.dtypes cimport (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    dtype_code,
+    item_size,
+    numpy_dtype,
+)
 from mgrt._core.env cimport Environment, settings
 from mgrt._core.executable cimport Executable
 from mgrt._core.layout cimport Axes, Span, collapse
@@ -328,7 +338,9 @@ cdef Tensor _run_broadcast(object primitive, list operands):
     cdef int rank = _broadcast(primitive, operands, extents), axis
     for axis in range(rank):
         if extents[axis] == 0:
-            return new_tensor(node, dtype_code(_promote(primitive, operands)[1]), rank, extents)
+            code = dtype_code(_promote(primitive, operands)[1])
+            code = FLOAT32 if code in (FLOAT16, BFLOAT16) and env.precision_boost else code
+            return new_tensor(node, code, rank, extents)
     cdef Tensor flat = _run(node, primitive, _collapsed(operands, rank, extents), ())
     return new_view(flat, flat.data, rank, extents, NULL)
 

@@ -329,6 +329,7 @@ cdef class CompNode:
         self.check_open()
         session.engine.use()
         self.programs.add(program)
+        logger.debug("compiled %d steps for %s", len(program.steps), self)
 
     def __reduce__(self):
         return CompNode, (self.name,)

@@ -15,7 +15,7 @@ __all__ = ["Hold", "Session", "device", "engine", "options"]
 
 _COMPILER_PACKAGES = ("mgrt.compiler.", "mgrt.backends.", "mgrt.kernel.")
 
-# `mgrt.dist` keeps this process's place in its group here.
+# This process's place in its group, which is a group of one until it joins another.
 rank_settings: dict[str, int] = {"rank": 0, "size": 1}
 
 

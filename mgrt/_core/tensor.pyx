@@ -164,8 +164,8 @@ cdef class Tensor(Array):
         if stream is not None:
             raise ValueError("a node is its own stream: name one such as 'gpu0:1'")
         cdef CompNode node = as_node(device)
-        if node is not self.device:
-            _refuse_stale_read()
+        if node is not self.device and current_graph() is not None:
+            return current_graph().capture(self).to_device(node)
         return _moved(self, node)
 
     def _assign(self, value: object) -> None:

@@ -21,6 +21,7 @@ from mgrt.ops.primitives.elementwise import equal, where
 from mgrt.ops.primitives.reinterpreting import unsigned_bits
 from mgrt.ops.statistics import sum as total
 
+NUMBERS = (bool, int, float)
 WORD_BYTES = 4
 
 
@@ -55,7 +56,7 @@ def add_update(
 
 def _apart(operand: ArrayLike, dst: Tensor) -> ArrayLike:
     """The operand, or a copy of it if writing `dst` might change it."""
-    if type(operand) in (int, float, bool):
+    if type(operand) in NUMBERS:
         return operand
     tensor = as_array(operand)
     assert isinstance(tensor, Tensor)
@@ -63,11 +64,11 @@ def _apart(operand: ArrayLike, dst: Tensor) -> ArrayLike:
 
 
 def _add_update(dst: Var, delta: Any, alpha: Any, beta: Any, bias: Any) -> tuple[()]:
-    old = widened(dst)
-    delta = widened(delta) if isinstance(delta, Tensor | Var) else delta
-    # A zero of the old dtype makes Python numbers meet in that dtype, and not in float64.
-    zero = where(True, 0, old)
-    new = where(equal(alpha, 0), zero, alpha * old) + (zero + beta) * delta + bias
+    delta, alpha, beta, bias = (
+        x if type(x) in NUMBERS else widened(as_array(x, dst.graph))
+        for x in (delta, alpha, beta, bias)
+    )
+    new = where(equal(alpha, 0), 0, alpha * widened(dst)) + beta * delta + bias
     if dst.dtype == BOOL or (is_float(new.dtype) and not is_float(dst.dtype)):
         raise TypeError(f"add_update: dst is {dst.dtype}, which cannot hold a {new.dtype} result")
     dst._assign(astype(new, dst.dtype, copy=False))
@@ -115,7 +116,9 @@ def _checksum(bits: Array) -> Checksum:
     bits = reshape(bits, (-1,))
     size, (count,) = bits.dtype.itemsize, bits.shape
     position, low = arange(count, dtype=int64, device=graph_of((bits,))), astype(bits, uint32)
-    if size > WORD_BYTES:
+    if size == WORD_BYTES:
+        terms, tail = low * (astype(position, uint32) + 1), low[-1:]
+    elif size > WORD_BYTES:
         high, weight = astype(bits >> 32, uint32), astype(2 * position + 1, uint32)
         terms, tail = low * weight + high * (weight + 1), high[-1:]
     else:
