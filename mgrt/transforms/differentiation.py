@@ -7,7 +7,6 @@ themselves, once for each function.
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -35,7 +34,6 @@ from mgrt.transforms.replay import Replay
 Function = Callable[..., Any]
 Positions = int | Sequence[int]
 
-_tags = itertools.count()
 # By id, the live Tensors that are some model's weights.
 _weights: set[int] = set()
 
@@ -124,7 +122,7 @@ class _Forward:
         for var in given:
             if not is_float(var.dtype):
                 raise TypeError(located(f"only floats have gradients, got an array of {var.dtype}"))
-        self.sources = [movement.alias.apply((var,), (next(_tags),)).value for var in given]
+        self.sources = [movement.alias.apply((var,), (_new_tag(graph),)).value for var in given]
         with _standing_in(given, self.sources, [id(leaf) in _weights for leaf in leaves]) as vars:
             for place, tree in zip(call.places, unflatten(self.structure, vars), strict=True):
                 arguments[place] = tree
@@ -156,6 +154,14 @@ class _Forward:
             seeds = [(y, _seed(y, leaf)) for y, leaf in zip(self.results, leaves, strict=True)]
             grads = tuple(map(copied, gradients(seeds, self.sources)))
         return tuple(unflatten(self.structure, grads))
+
+
+def _new_tag(graph: Graph) -> int:
+    """How many operators are in sight: new among those, yet the same if the trace is repeated."""
+    count, block = len(graph.operators), graph.block
+    while block is not None:
+        count, block = count + len(block.operators), block.parent
+    return count
 
 
 @contextmanager
