@@ -11,11 +11,14 @@ from typing import Any as _Any
 from mgrt import ops as _ops
 from mgrt._core import dtypes as _dtypes
 from mgrt._core import hooks as _hooks
+from mgrt._core import session
 from mgrt._core.counters import snapshot as counters
 from mgrt._core.env import env
 from mgrt._core.errors import DeviceError, Error, GraphError, ModelError, OutOfMemoryError
 from mgrt._core.executable import Executable
-from mgrt._core.node import CompNode
+from mgrt._core.node import CompNode, Event, finalize
+from mgrt._core.profiling import profiler
+from mgrt._core.runs import Run
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var
 from mgrt.loading import load
@@ -29,19 +32,21 @@ from mgrt.transforms.loops import scan, while_loop
 from mgrt.transforms.plans import write_plan
 
 if _TYPE_CHECKING:
-    from mgrt import debug, nn, onnx, random  # noqa: F401
+    from mgrt import cuda, debug, nn, onnx, random  # noqa: F401
 
-_SUBMODULES = ("debug", "nn", "onnx", "random")
+_SUBMODULES = ("cuda", "debug", "nn", "onnx", "random")
 
 __all__ = [
     "CompNode",
     "DeviceError",
     "Error",
+    "Event",
     "Executable",
     "Graph",
     "GraphError",
     "ModelError",
     "OutOfMemoryError",
+    "Run",
     "Tensor",
     "Var",
     "bfloat16",  # noqa: F405
@@ -51,9 +56,12 @@ __all__ = [
     "constant",
     "counters",
     "env",
+    "finalize",
     "grad",
     "load",
+    "profiler",
     "scan",
+    "session",
     "stop_gradient",
     "switch",
     "value_and_grad",

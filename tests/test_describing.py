@@ -378,13 +378,14 @@ def test_the_text_form(graph):
     mgrt.cond(graph.input("flag", (), bool), lambda: -y, lambda: y)
     assert str(graph).splitlines()[1:] == [
         "  x: float32[n] = input()",
-        "  constant_1: float32[] = constant(2.0)",
+        "  constant_1: float32[] = constant(2.0)  # 'double', priority 1",
         "  multiply_2: float32[n] = multiply(x, constant_1)  # 'double', priority 1",
         "  flag: bool[] = input()",
-        "  cond_5: float32[n] = cond(flag, multiply_2)",
+        "  reshape_4: bool[] = reshape(flag; ())",
+        "  cond_6: float32[n] = cond(reshape_4, multiply_2)",
         "    block",
-        "      negative_4: float32[n] = negative(multiply_2)",
-        "      return negative_4",
+        "      negative_5: float32[n] = negative(multiply_2)",
+        "      return negative_5",
         "    block",
         "      return multiply_2",
     ]

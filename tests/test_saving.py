@@ -5,7 +5,6 @@ import os
 import pickle
 import subprocess
 import sys
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +13,8 @@ import safetensors
 from cases import CASES
 from ml_dtypes import bfloat16
 from onnx_models import assert_same, floats, parse
-from test_cases import SIZES, assert_matches, with_constants
-from test_models import MODELS, OTHER_SHAPES, load_both, quick_ones
+from test_cases import SIZES, assert_matches, sampled, with_constants
+from test_models import MODELS, OTHER_SHAPES, load_both
 
 import mgrt
 from mgrt.cli.comparison import relative_error
@@ -201,7 +200,10 @@ def test_an_onnx_model_loads_without_the_onnx_package(path):
         mgrt.load(path, trainable=True)
 
 
-@pytest.mark.parametrize("name", quick_ones(OTHER_SHAPES))
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=() if n == "silero-vad" else pytest.mark.full) for n in OTHER_SHAPES],
+)
 def test_a_real_model_that_was_never_called(path, name):
     model, reference = load_both(name)
     loaded = reloaded(model, path)
@@ -212,7 +214,8 @@ def test_a_real_model_that_was_never_called(path, name):
 
 def cases(one_in):
     def marks(case):
-        return () if zlib.crc32(str(case).encode()) % one_in == 0 else pytest.mark.full
+        quick = not case.full and sampled(case, one_in)
+        return () if quick else pytest.mark.full
 
     distinct = {case.name: case for case in CASES}.values()
     return pytest.mark.parametrize(

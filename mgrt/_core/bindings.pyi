@@ -21,6 +21,9 @@ class Binding:
     def current(self) -> Any:
         """What the place holds now."""
 
+    def restore(self) -> None:
+        """Puts back what the place held, if it now holds something else."""
+
 def entry(holder: dict | type, name: str) -> Binding:
     """A name in a namespace: a dict, or a class that is defined in Python."""
 

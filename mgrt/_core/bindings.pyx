@@ -6,6 +6,7 @@ from cpython.object cimport PyObject, PyTypeObject
 
 cdef extern from "Python.h":
     PyObject* PyCell_GET(object cell)
+    unsigned int PyType_ClearCache()
 
 cdef enum Place:
     ENTRY, CELL, ATTRIBUTE, CONTENTS
@@ -34,6 +35,33 @@ cdef class Binding:
     def current(self) -> object:
         """What the place holds now."""
         return _read(self)
+
+    def restore(self) -> None:
+        """Puts back what the place held, if it now holds something else."""
+        if self.holds():
+            return
+        if self.kind == CONTENTS:
+            _refill(self.holder, self.value)
+        elif self.kind == ENTRY and self.value is unbound:
+            del self.holder[self.key]
+        elif self.kind == ENTRY:
+            self.holder[self.key] = self.value
+        elif self.value is unbound:
+            delattr(self.holder, self.key or "cell_contents")
+        else:
+            setattr(self.holder, self.key or "cell_contents", self.value)
+        if self.kind == ENTRY:
+            PyType_ClearCache()  # the dict may be a class's
+
+
+cdef int _refill(object container, tuple items) except -1:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(items[::2], items[1::2]):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
+    return 0
 
 
 cdef inline bint _same(object now, object then) except -1:

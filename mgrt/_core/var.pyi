@@ -71,7 +71,7 @@ class Var(Array):
         """A copy of its elements, which it has only in an eager graph."""
 
     def to_device(self, device, /, *, stream=None) -> Var:
-        """Itself, since all of a graph is on one node. Any other node is an error."""
+        """Its elements on a node, where what is computed from them runs too."""
 
     def __copy__(self): ...
     def __deepcopy__(self, memo): ...

@@ -126,16 +126,14 @@ cdef class Var(Array):
         return self.graph.on_insert.read(self.read())
 
     def to_device(self, device, /, *, stream=None) -> Var:
-        """Itself, since all of a graph is on one node. Any other node is an error."""
+        """Its elements on a node, where what is computed from them runs too."""
         if stream is not None:
-            raise TraceError(located("a Var is not copied, so it takes no stream"))
+            raise TraceError(located("a graph orders its own copies, so it takes no stream"))
         node = as_node(device)
-        if self.graph.device not in (None, node):
-            raise TraceError(located(
-                f"a graph on {self.graph.device} cannot move a Var to {node}; move its result"
-            ))
-        self.graph.device = node
-        return self
+        moved = primitives["transfer"].apply((self,), (node,))
+        if self.graph.device in (None, node):  # a Tensor that is already there is not copied
+            moved._read_only = "the result of to_device, which may or may not be a copy"
+        return moved
 
     def __copy__(self):
         return self if self.is_weak else self.copy()

@@ -14,6 +14,7 @@ from mgrt._core.dispatch import CompiledFunction, NeedsStrides
 from mgrt._core.errors import GraphError
 from mgrt._core.executable import Executable
 from mgrt._core.graph import Graph
+from mgrt._core.guards import TraceError
 from mgrt._core.node import CompNode, as_node
 from mgrt._core.program import Results
 from mgrt._core.trees import flatten, unflatten
@@ -174,28 +175,44 @@ class _Tracer:
 
     def __call__(self, *leaves: Var) -> Results:
         # Imported here, as it is slow to import and many programs only load models.
-        from mgrt.transforms.staleness import watching
+        from mgrt.transforms.staleness import watched_call
 
         graph, source = graph_of(leaves), self.source
         assert isinstance(graph, CapturingGraph)
-        nested: Any = (
-            (list(leaves), {}) if self.structure is None else unflatten(self.structure, leaves)
-        )
-        arguments, keywords = nested[0], nested[1] or {}
-        for place, value in self.static:
-            (arguments if isinstance(place, int) else keywords)[place] = value
-        leading = source.leading()
-        results: list[Any] = []
-        given = [*leading, *(value for _, value in self.static)]
-        with graph.tracing(), watching(source.function, given, graph, self.freezer, self.watched):
-            structure = flatten(source.function(*leading, *arguments, **keywords), results)
-            results = [as_var(result, graph) for result in results]
-            for result in results:
-                graph.check_visible(result.value)
+        given = [*source.leading(), *(value for _, value in self.static)]
+        with graph.tracing():
+            results = watched_call(
+                self._call, leaves, source.function, given, self.freezer, self.watched
+            )
         if not self.strided and any(leaf._assumed_contiguous for leaf in leaves):
             raise NeedsStrides(
                 "whether a reshape of an argument sees a write depends on that argument's strides; "
                 "call the compiled function, not its executable"
             )
         self.graph = graph
+        return results
+
+    def _call(self, *leaves: Var) -> Results:
+        graph, source = graph_of(leaves), self.source
+        assert graph is not None
+        nested: Any = (
+            (list(leaves), {}) if self.structure is None else unflatten(self.structure, leaves)
+        )
+        containers = [*nested[0], *(nested[1] or {}).values()]
+        arguments, keywords = nested[0], nested[1] or {}
+        for place, value in self.static:
+            (arguments if isinstance(place, int) else keywords)[place] = value
+        results: list[Any] = []
+        structure = flatten(source.function(*source.leading(), *arguments, **keywords), results)
+        # The lists and dicts are copies. Filling them is harmless only if the caller gets the items.
+        held: list[Any] = []
+        flatten(containers, held)
+        if not set(map(id, held)) <= set(map(id, (*leaves, *results))):
+            raise TraceError(
+                f"{source.name} puts a new item in a list or dict that it was given, which its "
+                "caller would not see; return the item, or write in place, as in `p[key] -= step`"
+            )
+        results = [as_var(result, graph) for result in results]
+        for result in results:
+            graph.check_visible(result.value)
         return Results(results, structure)

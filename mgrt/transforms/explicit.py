@@ -23,6 +23,7 @@ from mgrt.transforms import host
 from mgrt.transforms.captures import CapturingGraph
 from mgrt.transforms.evaluation import Evaluation, Inference, infer
 from mgrt.transforms.options import GraphOptions
+from mgrt.transforms.parts import Part, compile_parts
 from mgrt.transforms.replay import Recording
 
 Callback = Callable[[np.ndarray], Any]
@@ -56,29 +57,31 @@ class Graph(CapturingGraph):
     ) -> Var:
         """A new input. A str or None in `shape` is a run-time size; equal names are equal sizes.
 
-        The graph runs on `device`. An eager graph computes with a copy of `value`.
+        What is computed from it runs on `device`. An eager graph computes with a copy of `value`.
         """
         if not isinstance(name, str):
             raise TypeError(f"an input's name must be a str, got {type(name).__name__}")
         if name in self._inputs:
             raise GraphError(f"the graph already has an input named {name!r}")
         node = None if device is None else as_node(device)
-        if node is not None and self.device not in (None, node):
-            raise GraphError(f"the input {name!r} is on {node}, but the graph is on {self.device}")
         if self.eager == (value is None):
             need = "needs a value, as the graph is" if self.eager else "takes a value only if"
             raise GraphError(f"the input {name!r} {need} eager")
         dims = tuple(_dim(size, f"{name}.shape[{axis}]") for axis, size in enumerate(shape))
         dtype = as_dtype(dtype)
         if self.eager:
-            tensor = _snapshot(name, value, dtype, node or self.device)
+            tensor = _snapshot(name, value, dtype, self.device or node)
             self.on_insert.sizes = _bound(name, dims, tensor.dims, self.on_insert.sizes)
         declared = self.add_input(dims, dtype)
-        declared.name, self.device = name, node or self.device
+        declared.name, self.device = name, self.device or node
         if self.eager:
             self.on_insert.tensors[declared] = tensor
         self._inputs[name] = declared, Var(declared)
-        return self._inputs[name][1]
+        if node in (None, self.device):
+            return self._inputs[name][1]
+        moved = Var(declared).to_device(node)
+        moved._read_only = f"an input on {node}, in a graph whose first node is {self.device}"
+        return moved
 
     def infer(self, var: Var, shapes: Mapping[str, Sequence[int]] | None = None) -> Inference:
         """When the shape and the value of `var` are known, and what they are for these inputs."""
@@ -126,8 +129,12 @@ class Graph(CapturingGraph):
         )
         fixed = all(isinstance(dim, int) for value in inputs.values() for dim in value.dims)
         if fixed and self.options.allocate_at_compile:
-            executable.memory_plan()
+            executable.allocate()
         return executable
+
+    def compile_parts(self, parts: Iterable[Var | Iterable[Var]]) -> tuple[Part, ...]:
+        """A callable for each list of outputs. They run in order, and share work and one arena."""
+        return compile_parts(self, parts)
 
     def _inputs_for(self, needed: set[Value], symbols: set[Expr]) -> dict[str, Value]:
         """The inputs whose elements are needed, and those that alone can give a needed size."""

@@ -91,9 +91,9 @@ class GraphOptions:
 
     opt_level = _Option(_level, 2)
     fusion = _Option(_switch, True)
-    memory_reuse = _Option(_switch, lambda: getattr(env, "memory_reuse", True))
+    memory_reuse = _Option(_switch, lambda: env.memory_reuse)
     allocate_at_compile = _Option(_switch, False)
-    sanity_check = _Option(_switch, lambda: getattr(env, "debug", False))
+    sanity_check = _Option(_switch, lambda: env.debug)
     log_level = _Option(_one_of("off", "info", "debug"), "off")
     memory_budget = _Option(_byte_count, None)
     memory_strategy = _Option(_one_of("auto", "sublinear", "dtr", "swap"), "auto")

@@ -10,14 +10,19 @@ from __future__ import annotations
 import builtins
 import dis
 import functools
+import gc
+import operator
 import sys
 import sysconfig
-from collections import deque
+import weakref
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable
+from contextvars import ContextVar
 from types import (
     BuiltinMethodType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -35,6 +40,7 @@ PLAIN_TYPES = (bool, int, float, str, bytes, type(None))
 
 _ATTRIBUTE_READS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME"}
+_READ_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 # Special methods run without being named. These few mention every attribute and compute nothing.
 _BOOKKEEPING = {
     *("__init__", "__new__", "__post_init__", "__del__", "__repr__", "__str__", "__eq__"),
@@ -60,6 +66,25 @@ def _package_of(module_name: str | None) -> str:
     return (module_name or "").partition(".")[0]
 
 
+class _Variable:
+    """A context variable's value as an attribute, which is what a Binding can watch."""
+
+    def __init__(self, variable: ContextVar[Any]) -> None:
+        self._variable = variable
+
+    @property
+    def value(self) -> Any:
+        return self._variable.get(bindings.UNBOUND)
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self._variable.set(value)
+
+    @value.deleter
+    def value(self) -> None:
+        """A variable that has been set cannot be unset, so its next call traces again."""
+
+
 class Scan:
     """Everything that can be reached from `function` and from the `values` that it is given."""
 
@@ -68,6 +93,7 @@ class Scan:
         self.arrays: list[np.ndarray] = []
         self.objects: list[Any] = []  # all else that may have state of its own
         self.attributes: set[str] = set()
+        self.globals: set[str] = set()
         self._own_package = _package_of(getattr(function, "__module__", None))
         self._pending = [function, *values]
         self._visited: dict[int, Any] = {}
@@ -108,6 +134,14 @@ class Scan:
             self._pending.append(item._source.function)
         elif type(item) in _WRAPPER_FIELDS:
             self._pending += [getattr(item, field) for field in _WRAPPER_FIELDS[type(item)]]
+        elif isinstance(item, weakref.ref):
+            self._pending.append(item())
+        elif isinstance(item, MappingProxyType):
+            self._pending += gc.get_referents(item)  # the one way to the mapping behind it
+        elif isinstance(item, ContextVar):
+            self._watch(bindings.attribute(_Variable(item), "value"))
+        elif isinstance(item, operator.attrgetter):
+            self.attributes.add("*")
         else:
             self._visit_object(item)
 
@@ -119,6 +153,8 @@ class Scan:
             self._pending += item
         elif isinstance(item, list | dict | set | deque):
             self._watch(bindings.contents(item))
+        elif isinstance(item, UserDict | UserList | ChainMap):
+            self.attributes |= {"data", "maps"}  # their own code is not scanned
         for kind in self._classes(item):
             for name, member in list(vars(kind).items()):
                 special = name.startswith("__") and isinstance(member, FunctionType)
@@ -143,6 +179,7 @@ class Scan:
             if instruction.opname in _ATTRIBUTE_READS:
                 self.attributes.add(operand)
             elif instruction.opname in _GLOBAL_READS:
+                self.globals.add(operand)
                 if operand in namespace or not hasattr(builtins, operand):
                     self._watch_entry(namespace, operand)
             elif instruction.opname == "IMPORT_NAME":
@@ -150,7 +187,10 @@ class Scan:
         for known in code.co_consts:
             if isinstance(known, CodeType):
                 self._visit_code(known, namespace)
-        if {"getattr", "vars", "__dict__"} & set(code.co_names):
+        if "globals" in code.co_names:
+            for name in namespace.keys() & {each for each in code.co_consts if type(each) is str}:
+                self._watch_entry(namespace, name)
+        if _READ_ANY_ATTRIBUTE & set(code.co_names):
             self.attributes.add("*")
 
     def _classes(self, item: Any) -> list[type]:

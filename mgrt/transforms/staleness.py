@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
 import random
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,21 +15,35 @@ import numpy as np
 from mgrt._core.array import Array
 from mgrt._core.bindings import Binding
 from mgrt._core.guards import TraceError
-from mgrt._core.var import Var
+from mgrt._core.program import Results
+from mgrt._core.var import Var, current_graph, untraced
 from mgrt.transforms.captures import CapturingGraph
 from mgrt.transforms.freezing import Freezer
+from mgrt.transforms.repeating import repeats
 from mgrt.transforms.scanning import PLAIN_TYPES, Scan
 
+# Functions that may give something new at each call, from state that no scan can see.
+_VOLATILE = {"next", "default_rng", "RandomState", "Random", "urandom", "time", "perf_counter"}
 
-@contextmanager
-def watching(
+
+def watched_call(
+    call: Callable[..., Results],
+    leaves: Sequence[Var],
     function: Any,
     static: list[Any],
-    graph: CapturingGraph,
     freezer: Freezer,
     watched: list[Binding],
-) -> Iterator[None]:
-    """Surrounds one trace. Freezes the arrays that it may read, and fills `watched`."""
+) -> Results:
+    """One trace, by `call(*leaves)`. Freezes the arrays that it may read, and fills `watched`."""
+    graph = current_graph()
+    assert isinstance(graph, CapturingGraph)
+    for binding in watched:
+        if not binding.holds():  # this trace would not match the executable's others
+            raise TraceError(
+                f"{_place(binding)} has changed since this executable was made; "
+                "take a new one from the compiled function"
+            )
+    inlined = len(graph.operators) > len(leaves)
     before = Scan(function, static)
     # Frozen from the start, since a write by the function itself would happen only this once.
     during = Freezer()
@@ -37,7 +51,7 @@ def watching(
     try:
         generators = _generators(before)
         states = [_state_of(generator) for generator in generators]
-        yield
+        results = call(*leaves)
         if states != [_state_of(generator) for generator in generators]:
             raise TraceError(
                 "the function draws from a NumPy or Python random generator, and every call would "
@@ -46,13 +60,58 @@ def watching(
         changed = [binding for binding in before.bindings if not binding.holds()]
         for binding in changed:
             _refuse_lost_update(binding)
+        after = Scan(function, static) if changed else before
+        if not inlined and (changed or _VOLATILE & (before.attributes | before.globals)):
+            _refuse_unrepeatable(call, leaves, results, graph, changed, after)
+        arrays = [*after.arrays, *graph.surviving_arrays()]
+        _refuse_written_constants(graph)
+        freezer.hold(arrays)
         # What the function only logs to, such as a count of its traces, is not one of its inputs.
         logs = {(id(each.holder), each.key) for each in changed if _is_plain(each.current())}
-        after = Scan(function, static) if changed else before
-        freezer.hold([*after.arrays, *graph.surviving_arrays()])
         watched[:] = [each for each in after.bindings if (id(each.holder), each.key) not in logs]
     finally:
         during.release()
+    return results
+
+
+def _refuse_unrepeatable(
+    call: Callable[..., Results],
+    leaves: Sequence[Var],
+    results: Results,
+    graph: CapturingGraph,
+    changed: list[Binding],
+    after: Scan,
+) -> None:
+    """`self.t += 1` is harmless in a log, but not if the next call would compute with it."""
+    cause = f"changes {_place(changed[0])}" if changed else "reads an iterator, a clock or entropy"
+    refusal = TraceError(
+        f"the function {cause}, so that its next call would compute something else; "
+        "keep such state in a Tensor and write to it in place, or pass it as an argument"
+    )
+    try:
+        same = repeats(call, leaves, results, graph)
+    except Exception as error:  # most likely from a Var that it kept
+        raise refusal from error
+    finally:
+        for binding in after.bindings:
+            binding.restore()
+    if not same:
+        raise refusal
+
+
+def _refuse_written_constants(graph: CapturingGraph) -> None:
+    written = [s.tensor for s in graph.state if s.written and s.tensor.device.host_memory]
+    with untraced():
+        pairs = itertools.product(map(np.asarray, written), graph.surviving_arrays())
+        if any(np.may_share_memory(*pair) and np.shares_memory(*pair) for pair in pairs):
+            raise TraceError(
+                "the function writes to a Tensor, and also uses a NumPy array of the same memory, "
+                "which is a constant; use the Tensor for both"
+            )
+
+
+def _place(binding: Binding) -> str:
+    return "a captured variable or item" if binding.key is None else repr(binding.key)
 
 
 def _is_plain(value: Any) -> bool:
@@ -69,10 +128,9 @@ def _refuse_lost_update(binding: Binding) -> None:
     for old, new in pairs:
         stateful = isinstance(old, Array | np.ndarray | float) and not isinstance(old, Var)
         if stateful and isinstance(new, Var):
-            place = "a captured variable or item" if binding.key is None else repr(binding.key)
             raise TraceError(
-                f"the function rebinds {place} to a traced value, which later calls would not do; "
-                "keep a Tensor there and write to it in place, as in `h[...] = new`"
+                f"the function rebinds {_place(binding)} to a traced value, which later calls "
+                "would not do; keep a Tensor there and write to it, as in `h[...] = new`"
             )
 
 

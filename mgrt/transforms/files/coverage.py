@@ -7,6 +7,7 @@ What made-up sizes cannot trace, such as `int(size)`, is traced for the calls th
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -27,7 +28,7 @@ from mgrt.kernel import Dim
 from mgrt.transforms.tracing import trace_function
 
 MAX_TRACES = 32  # with made-up sizes, for one list of dtypes and ranks
-_TYPICAL_SIZE = 96
+_TYPICAL_SIZE = 960  # divides often, and is still above 1 after many halvings
 # Dense among small sizes, then 4% apart. Sizes of 1 and 0 come last, as they make special traces.
 _PROBES = [*range(2, 64), *(int(64 * 1.04**step) for step in range(440)), 1, 0]
 
@@ -114,8 +115,12 @@ class _Search:
                 if not any(point in explored for _, explored in self.attempts):
                     self._attempt(point)
         for point in calls:
-            if not any(self._serves(trace, point) for trace in self.traces):
-                self._trace(SizeContext(point))
+            self._serve(point)
+        # A negative index or slice bound is another path, which operators take without a guard.
+        for point, spec in product(calls, self.specs):
+            if spec.size is not None:
+                with contextlib.suppress(Exception):
+                    self._serve(point | {spec.size: -point[spec.size] or -1})
         if not self.traces:
             raise GraphError(
                 "it cannot be traced with its sizes left open, so call it with the sizes that "
@@ -123,8 +128,20 @@ class _Search:
             ) from self.failure
         return self.traces
 
-    def _serves(self, trace: Trace, point: Point) -> bool:
-        return point in _Region(self.symbols, trace.guards + trace.requirements)
+    def _serve(self, point: Point) -> None:
+        """Traces as a call would, with exact sizes of 0 and 1, unless a trace already serves."""
+        for trace in self.traces:
+            sizes = [substitute(size, point) for size in _sizes(trace.specs)]
+            if sizes == [substitute(size, point) for size in _sizes(self.specs)] and (
+                point in _Region(self.symbols, trace.guards + trace.requirements)
+            ):
+                return
+        exact = {size: extent for size, extent in point.items() if extent < 2}
+        specs = tuple(
+            spec._replace(dims=tuple(substitute(dim, exact) for dim in spec.dims))
+            for spec in self.specs
+        )
+        self._trace(specs, SizeContext(point))
 
     def _neighbours(self, origin: Point, guards: Sequence[Dim]) -> Iterator[Point]:
         """Points that differ from `origin` in one size that the guards mention."""
@@ -140,17 +157,17 @@ class _Search:
     def _attempt(self, point: Point) -> None:
         sizes = SizeContext(point, trusting=True)
         try:
-            self._trace(sizes)
+            self._trace(self.specs, sizes)
         except Exception as error:  # the function is free to refuse sizes that nobody gave it
             self.failure = self.failure or error
         self.attempts.append((point, _Region(self.symbols, self._about_inputs(sizes.guards))))
 
-    def _trace(self, sizes: SizeContext) -> None:
-        traced = trace_function(self.executable.function, self.specs, sizes, self.executable.node)
+    def _trace(self, specs: Specs, sizes: SizeContext) -> None:
+        traced = trace_function(self.executable.function, specs, sizes, self.executable.node)
         traced.graph.finished = True
         assumed = [*_assumptions(traced.graph.operators), *sizes.assumptions]
         guards, requirements = self._about_inputs(sizes.guards), self._about_inputs(assumed)
-        self.traces.append(Trace(self.specs, traced, guards, requirements))
+        self.traces.append(Trace(specs, traced, guards, requirements))
 
     def _about_inputs(self, dims: Iterable[Dim]) -> list[Dim]:
         return [dim for dim in dict.fromkeys(dims) if symbols_of(dim).issubset(self.symbols)]

@@ -13,6 +13,7 @@ from mgrt._core.graph import Block, Operator, Value
 from mgrt._core.primitive import CONSTANT, Kind
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import untraced
+from mgrt.kernel import Dim
 from mgrt.ops.primitives.control import needed_operators
 from mgrt.transforms.captures import overlap
 from mgrt.transforms.files import container
@@ -52,20 +53,26 @@ def _pack(executable: Executable) -> list[Any]:
 
 def _infer_ports(traces: Sequence[Trace]) -> list[Port] | None:
     """Declares the arguments of a compiled function, if they are always arrays of one kind."""
-    specs = traces[0].specs
-    if any(trace.specs != specs for trace in traces) or any(spec.number for spec in specs):
+    kinds = {tuple((s.dtype, len(s.dims), s.number) for s in trace.specs) for trace in traces}
+    if len(kinds) > 1 or any(spec.number for spec in traces[0].specs):
         return None
-    conditions = [{*trace.guards, *trace.requirements} for trace in traces]
+    ports = []
+    for index, spec in enumerate(traces[0].specs):
+        shapes = [[_fixed(dim, trace) for dim in trace.specs[index].dims] for trace in traces]
+        shape = tuple(
+            axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=True)
+        )
+        ports.append(Port(f"input{index}", spec.dtype, shape))
+    return ports
 
-    def fixed(size: Any) -> int | None:
-        limits = [size - dim for dim in conditions[0] if isinstance(size - dim, int)]
-        exact = (n for n in limits if all({size - n, n - size} <= each for each in conditions))
-        return next(exact, None)
 
-    return [
-        Port(f"input{index}", spec.dtype, tuple(map(fixed, spec.dims)))
-        for index, spec in enumerate(specs)
-    ]
+def _fixed(size: Dim, trace: Trace) -> int | None:
+    """The one value of a size that a trace serves, if there is only one."""
+    if isinstance(size, int):
+        return size
+    conditions = {*trace.guards, *trace.requirements}
+    lowest = (size - condition for condition in conditions)
+    return next((n for n in lowest if isinstance(n, int) and n - size in conditions), None)
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
