@@ -1,4 +1,4 @@
-"""`mgrt.cond`, eagerly and compiled."""
+"""`mgrt.cond` and `mgrt.switch`, eagerly and compiled."""
 
 import numpy as np
 import pytest
@@ -82,6 +82,55 @@ def test_a_constant_predicate_traces_one_branch():
         assert first(np.ones(1)).tolist() == [-1]
 
 
+def scalings(*factors):
+    return [lambda x, factor=factor: x * factor for factor in factors]
+
+
+@pytest.mark.parametrize(
+    ("branches", "options", "selectors", "expected"),
+    [
+        (scalings(1, 2, 3), {}, [-4, 0, 1, 2, 9], [1, 1, 2, 3, 3]),
+        (scalings(1, 2), {"default": mgrt.negative}, [-1, 0, 1, 2], [-1, 1, 2, -1]),
+        (
+            dict(zip((7, -3), scalings(1, 2), strict=True)),
+            {"default": mgrt.negative},
+            [7, -3, 0],
+            [1, 2, -1],
+        ),
+        (scalings(1, 2, 3), {"bounds": [0, 0.5]}, [-1e-9, 0.0, 0.5, np.nan], [1, 2, 3, 3]),
+    ],
+)
+def test_switch(prepare, device, branches, options, selectors, expected):
+    pick = prepare(lambda index, x: mgrt.switch(index, branches, x, **options))
+    one = mgrt.ones((), device=device)
+    assert [float(pick(index, one)) for index in selectors] == expected
+    assert [float(pick(mgrt.asarray(index, device=device), one)) for index in selectors] == expected
+
+
+@pytest.mark.gpu_sample
+def test_branches_may_differ_in_size(prepare, device):
+    @prepare
+    def pick(index, x):
+        y = mgrt.switch(index, [lambda: x[:1], lambda: x[x > 1], lambda: mgrt.concat([x, x])])
+        return y * 2, y.sum()
+
+    x = mgrt.asarray([1, 2, 3], device=device)
+    for index, y in [(2, [1, 2, 3, 1, 2, 3]), (0, [1]), (1, [2, 3])]:
+        doubled, total = pick(mgrt.asarray(index, device=device), x)
+        assert (doubled.numpy().tolist(), int(total)) == ([2 * n for n in y], sum(y))
+
+
+def test_branches_share_planned_memory():
+    def branch(x):
+        return (mgrt.tanh(x @ x) @ x).sum()
+
+    def plan(count):
+        function = mgrt.compile(lambda index, x: mgrt.switch(index, [branch] * count, x))
+        return function.executable(0, np.ones((64, 64), np.float32)).memory_plan()
+
+    assert plan(4).nbytes < plan(1).nbytes + 1024
+
+
 def leak(x):
     inside = []
     mgrt.cond(x[0] > 0, lambda: inside.append(x * 3), lambda: None)
@@ -92,11 +141,14 @@ def leak(x):
     ("function", "message"),
     [
         (lambda x: mgrt.cond(x > 0, lambda: x, lambda: x), "one element"),
-        (lambda x: mgrt.cond(x[0] > 0, lambda: x, lambda: x[1:]), "one branch gives"),
+        (lambda x: mgrt.cond(x[0] > 0, lambda: x, lambda: x[None]), "one branch gives"),
         (lambda x: mgrt.cond(x[0] > 0, lambda: x, lambda: x > 0), "one branch gives"),
         (lambda x: mgrt.cond(x[0] > 0, lambda: x, lambda: (x, x)), "one branch returns"),
         (lambda x: mgrt.cond(x[0] > 0, lambda: x, lambda: x if x[1] else -x), "cannot branch"),
         (leak, "inside a branch"),
+        (lambda x: mgrt.switch(x[0], [abs, abs], x), "must be an integer"),
+        (lambda x: mgrt.switch(x, [abs, abs], x), "one element"),
+        (lambda x: mgrt.switch(x[0], [abs] * 3, x, bounds=[1, 1]), "2 ascending bounds"),
     ],
 )
 def test_misuse(function, message):

@@ -15,8 +15,9 @@ from mgrt._core.dtypes cimport BOOL, FLOAT64, INT64, dtype_code, item_size, nump
 from mgrt._core.layout cimport Span, overlap, span_of
 from mgrt._core.memory cimport Storage, allocate
 from mgrt._core.ndarrays cimport ndarray_over
-from mgrt._core.node cimport READ, WRITE, CompNode, External, as_node
+from mgrt._core.node cimport HOST, READ, WRITE, CompNode, External
 from mgrt._core.program cimport Plan, Program, ResultForm
+from mgrt._core.sequencer cimport Script
 from mgrt._core.tensor cimport Tensor, as_tensor, copy_of, new_tensor
 
 from contextlib import suppress
@@ -27,7 +28,6 @@ from mgrt._core.errors import DeviceError, GraphError
 
 cnp.import_array()
 
-cdef CompNode HOST = as_node("cpu")
 cdef PyObject* TO_BE_COPIED = <PyObject*>None  # in `Argument.copy`, between `read` and `run`
 cdef Call spare = None
 
@@ -80,7 +80,10 @@ cdef class Call:
         cdef tuple results = PyTuple_New(program.result_forms.size())
         cdef size_t index
         for index in range(program.result_forms.size()):
-            if targets is not None and _add_target(self, plan, index, targets[index]):
+            if program.result_forms[index].late:
+                result = None
+                _add_output(self, 0, 0, False)
+            elif targets is not None and _add_target(self, plan, index, targets[index]):
                 result = targets[index]
             else:
                 result = _add_result(self, plan, &program.result_forms[index])
@@ -88,12 +91,14 @@ cdef class Call:
             PyTuple_SET_ITEM(results, index, result)
 
         cdef bint writes = targets is not None or len(program.written) > 0
-        cdef ordering.Claim claim = ordering.Claim(
-            self.spans.data(), self.spans.size(), writes, NULL, NULL
-        )
+        cdef ordering.Claim claim
+        claim.spans, claim.count, claim.writes = self.spans.data(), self.spans.size(), writes
         ordering.enter(&claim)
         try:
-            program.run(plan, self.externals.data())
+            if program.script is None and program.first_script is None:
+                program.run(plan, self.externals.data())
+            else:
+                results = _run_script(self, plan, results, targets)
         finally:
             ordering.leave(&claim)
         if not writes:
@@ -108,6 +113,18 @@ cdef class Call:
             if result is not target:
                 _overwrite(target, result)
         return targets
+
+
+cdef tuple _run_script(Call call, Plan plan, tuple results, tuple targets):
+    """Runs a sequenced program, and returns the results with the late ones among them."""
+    cdef Script script = plan.program.first_script or plan.program.script
+    cdef list complete = list(results)
+    for index, tensor in script.run(plan, call.externals.data()).items():
+        if targets is not None:
+            _check_target(index, targets[index], tensor.dtype, tensor.shape)
+        complete[index] = tensor if call.has_tensors else tensor.numpy()
+    plan.program.first_script = None
+    return tuple(complete)
 
 
 cdef object _hold(Call call, object temporary):
@@ -323,10 +340,7 @@ cdef bint _add_target(Call call, Plan plan, size_t index, object given) except -
         or (form.rank and memcmp(target.extents, extents, form.rank * sizeof(int64_t)))
     ):
         shape = tuple([extents[axis] for axis in range(form.rank)])
-        raise GraphError(
-            f"out[{index}] must be {numpy_dtype(form.code)} of shape {shape}, "
-            f"not {given.dtype} of shape {given.shape}"
-        )
+        raise _misfit(index, given, numpy_dtype(form.code), shape)
     if not target.writable:
         raise GraphError(f"out[{index}] is read-only")
 
@@ -338,6 +352,18 @@ cdef bint _add_target(Call call, Plan plan, size_t index, object given) except -
     if direct:
         _add_output(call, target.value, target.nbytes, target.on_host)
     return direct
+
+
+cdef int _check_target(size_t index, object given, object dtype, tuple shape) except -1:
+    cdef Tensor target = as_tensor(given)
+    if target.dtype != dtype or target.shape != shape:
+        raise _misfit(index, target, dtype, shape)
+
+
+cdef object _misfit(size_t index, object given, object dtype, tuple shape):
+    return GraphError(
+        f"out[{index}] must be {dtype} of shape {shape}, not {given.dtype} of shape {given.shape}"
+    )
 
 
 cdef int _overwrite(object target, object source) except -1:

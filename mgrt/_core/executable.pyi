@@ -2,6 +2,7 @@
 # mypy: disable-error-code="no-untyped-def, override, misc"
 """`Executable`: a function over Vars, compiled on demand and called on arrays."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from mgrt._core.node import CompNode
 from mgrt._core.program import Plan
+from mgrt._core.runs import Run
 from mgrt._core.tensor import Tensor
 
 class Port(NamedTuple):
@@ -31,6 +33,9 @@ class Executable:
     inputs: Final[tuple[Any, ...]]
     options: Final[Any]
     user_data: Any
+    variants: Final[Any]
+    id: Final[int]
+    run_id: Final[int]
 
     def __init__(
         self,
@@ -50,6 +55,17 @@ class Executable:
     def execute(self, /, *arguments: Any, out: Any | None = None, **named) -> Run:
         """Start a run. Bad inputs raise here; an error in the run itself is kept in the `Run`."""
 
+    def wait(self) -> Executable:
+        """Wait for all its runs, and raise the first error that nobody has seen."""
+
+    @property
+    def prev_exec_time(self) -> float | None:
+        """The seconds that the latest run took; None before the first.
+
+        After `execute`, this waits and asks the node. A plain call is timed on the host, and one of
+        under 20 microseconds stands for those after it that have the same shapes.
+        """
+
     def prepare(self, /, *arguments: Any, **named) -> Plan:
         """Compile and plan for arguments like these, without running."""
 
@@ -57,6 +73,16 @@ class Executable:
         """The plan for inputs of these shapes; with none, for the latest or the declared ones.
 
         An argument that is a Python number is given as that number.
+        """
+
+    def allocate(self, *shapes: Sequence[int] | float) -> None:
+        """Allocate the arenas of `memory_plan(*shapes)` now, rather than in the first run."""
+
+    @property
+    def static_sources(self) -> tuple[Any, ...]:
+        """The inputs that the plan depends on, by name or else by position.
+
+        They are the arrays with run-time sizes, and the Python ints that are used as sizes.
         """
 
     @property
@@ -73,30 +99,23 @@ class Executable:
 
     @property
     def state(self) -> dict[str, Tensor]:
-        """The live Tensors that the function names, such as a model's trainable weights."""
+        """The live Tensors, by the names that a model gives them or else as `state0` and so on."""
 
+    @property
+    def output_vars(self) -> tuple[Any, ...]:
+        """The Vars of `graph` that it computes."""
+
+    def to_json(self) -> str:
+        """Its graph, inputs and outputs, without the elements of large constants."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it, with a snapshot of its state, to a file that `mgrt.load` opens."""
+
+    def __reduce__(self): ...
     def clear_device_memory(self) -> None:
         """Give the idle arenas back to the system. The next run allocates again."""
 
     def __repr__(self) -> str: ...
-
-class Run:
-    """One run of an executable. On `cpu` it has finished by the time that it exists."""
-
-    def __init__(self, node: CompNode, outputs: tuple | None, error: Exception | None) -> None: ...
-    @property
-    def error(self) -> Exception | None:
-        """Wait, and give what went wrong, if anything did."""
-
-    def wait(self) -> Run:
-        """Wait, and raise the run's error if it has one."""
-
-    def done(self) -> bool:
-        """Whether it has ended, well or not. A GPU's queue is drained to find out."""
-
-    @property
-    def outputs(self) -> tuple[Any, ...]:
-        """The results, after waiting for them."""
 
 def _placeholder(shape, described):
     """An argument of this shape that takes no memory."""

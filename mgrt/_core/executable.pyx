@@ -6,21 +6,29 @@ from cpython.sequence cimport PySequence_Fast_ITEMS
 
 from mgrt._core.array cimport Array, current_graph
 from mgrt._core.call cimport Call, begin_call, end_call
+from mgrt._core.clock cimport now
 from mgrt._core.node cimport CompNode, as_node
 from mgrt._core.program cimport Plan
 from mgrt._core.tensor cimport Tensor
 from mgrt._core.variants cimport Variants
 from mgrt._core.vectorcall cimport enable_vectorcall, positional_count
 
+import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mgrt._core import hooks
 from mgrt._core.call import convert
 from mgrt._core.errors import GraphError
 from mgrt._core.program import Results
+from mgrt._core.runs import Pending, Run
 from mgrt._core.variants import check_port
+
+cdef object executable_ids = itertools.count()
+cdef double BRIEF_SECONDS = 20e-6  # reading the clock twice would show in a run shorter than this
 
 
 class Port(NamedTuple):
@@ -40,6 +48,7 @@ cdef class Executable:
     """
 
     def __cinit__(self):
+        self.id, self.seconds = next(executable_ids), -1
         if type(self) is Executable:
             enable_vectorcall(self, &self.vectorcall, _vectorcall)
 
@@ -71,7 +80,11 @@ cdef class Executable:
         cdef Plan plan
         try:
             plan = _plan(self, <Variants>self.variants, call, arguments, count)
-            results = call.run(plan, out)
+            self.run_id += 1
+            if plan.serial == self.brief_plan:
+                results = call.run(plan, out)
+            else:
+                results = _run_timed(self, call, plan, out)
         finally:
             end_call(call)
         if structure != NULL:
@@ -81,15 +94,39 @@ cdef class Executable:
 
     def execute(self, /, *arguments: Any, out: Any = None, **named: Any) -> Run:
         """Start a run. Bad inputs raise here; an error in the run itself is kept in the `Run`."""
-        node = self.prepare(*arguments, **named).program.node
-        try:
-            return Run(node, self(*arguments, out=out, **named), None)
-        except Exception as error:
-            return Run(node, None, error)
+        program = self.prepare(*arguments, **named).program
+        run = Run(program.nodes, lambda: self(*arguments, out=out, **named))
+        if self.unfinished is None:
+            self.unfinished = Pending()
+        self.unfinished.add(run)
+        self.latest_run, self.brief_plan = run.progress, 0
+        return run
+
+    def wait(self) -> Executable:
+        """Wait for all its runs, and raise the first error that nobody has seen."""
+        if self.unfinished is not None:
+            self.unfinished.wait()
+        for program in self.variants.programs():
+            program.node.synchronize()
+        return self
+
+    @property
+    def prev_exec_time(self) -> float | None:
+        """The seconds that the latest run took; None before the first.
+
+        After `execute`, this waits and asks the node. A plain call is timed on the host, and one of
+        under 20 microseconds stands for those after it that have the same shapes.
+        """
+        if self.latest_run is not None:
+            return self.latest_run.seconds()
+        return None if self.seconds < 0 else self.seconds
 
     def prepare(self, /, *arguments: Any, **named: Any) -> Plan:
         """Compile and plan for arguments like these, without running."""
-        return _prepare(self, self.variants, _in_order(self, arguments, named))
+        cdef Plan plan = _prepare(self, self.variants, _in_order(self, arguments, named))
+        if getattr(self.options, "allocate_at_compile", False):
+            plan.program.reserve(plan)
+        return plan
 
     def memory_plan(self, *shapes: Sequence[int] | float) -> Plan:
         """The plan for inputs of these shapes; with none, for the latest or the declared ones.
@@ -106,7 +143,29 @@ cdef class Executable:
             shapes = tuple([_declared_shape(port, None) for port in described])
         if len(shapes) != len(described):
             raise TypeError(f"expected {len(described)} shapes, got {len(shapes)}")
-        return self.prepare(*map(_placeholder, shapes, described))
+        return _prepare(self, self.variants, tuple(map(_placeholder, shapes, described)))
+
+    def allocate(self, *shapes: Sequence[int] | float) -> None:
+        """Allocate the arenas of `memory_plan(*shapes)` now, rather than in the first run."""
+        plan = self.memory_plan(*shapes)
+        plan.program.reserve(plan)
+
+    @property
+    def static_sources(self) -> tuple[Any, ...]:
+        """The inputs that the plan depends on, by name or else by position.
+
+        They are the arrays with run-time sizes, and the Python ints that are used as sizes.
+        """
+        if self.inputs is not None:
+            return tuple([
+                port.name for port in self.inputs
+                if port.shape is None or not all([isinstance(dim, int) for dim in port.shape])
+            ])
+        program = self.memory_plan().program
+        return tuple([
+            position for position, spec in enumerate(program.specs)
+            if spec.dims or spec.size in program.used_symbols
+        ])
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -137,51 +196,53 @@ cdef class Executable:
 
     @property
     def state(self) -> dict[str, Tensor]:
-        """The live Tensors that the function names, such as a model's trainable weights."""
-        return dict(getattr(self.function, "named_state", {}))
+        """The live Tensors, by the names that a model gives them or else as `state0` and so on."""
+        cdef dict state = dict(getattr(self.function, "named_state", {}))
+        cdef set known = set(map(id, state.values()))
+        for program in self.variants.programs():
+            for tensor in program.state:
+                if id(tensor) not in known:
+                    known.add(id(tensor))
+                    state[f"state{len(state)}"] = tensor
+        return state
+
+    @property
+    def output_vars(self) -> tuple[Any, ...]:
+        """The Vars of `graph` that it computes."""
+        graph = self.graph  # first, as a model builds it only now
+        return tuple(getattr(self.function, "output_vars", getattr(graph, "output_vars", ())))
+
+    def to_json(self) -> str:
+        """Its graph, inputs and outputs, without the elements of large constants."""
+        return hooks.to_json(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it, with a snapshot of its state, to a file that `mgrt.load` opens."""
+        hooks.save(self, path)
+
+    def __reduce__(self):
+        return hooks.reduce(self)
 
     def clear_device_memory(self) -> None:
         """Give the idle arenas back to the system. The next run allocates again."""
         for program in self.variants.programs():
             program.drop_contexts()
-            program.node.allocator.trim()
+            for node in program.nodes:
+                node.allocator.trim()
 
     def __repr__(self) -> str:
         names = "..." if self.inputs is None else ", ".join([port.name for port in self.inputs])
         return f"<Executable({names})" + (">" if self.node is None else f" on {self.node}>")
 
 
-class Run:
-    """One run of an executable. On `cpu` it has finished by the time that it exists."""
-
-    def __init__(self, node: CompNode, outputs: tuple | None, error: Exception | None) -> None:
-        self._node, self._outputs, self._error = node, outputs, error
-
-    @property
-    def error(self) -> Exception | None:
-        """Wait, and give what went wrong, if anything did."""
-        if self._node is not None:
-            try:
-                self._node.synchronize()
-            except Exception as error:
-                self._error = self._error or error
-            self._node = None
-        return self._error
-
-    def wait(self) -> Run:
-        """Wait, and raise the run's error if it has one."""
-        if self.error is not None:
-            raise self._error
-        return self
-
-    def done(self) -> bool:
-        """Whether it has ended, well or not. A GPU's queue is drained to find out."""
-        return self.error is not None or self._outputs is not None
-
-    @property
-    def outputs(self) -> tuple[Any, ...]:
-        """The results, after waiting for them."""
-        return self.wait()._outputs
+cdef tuple _run_timed(Executable self, Call call, Plan plan, object out):
+    cdef double start = now()
+    cdef tuple results = call.run(plan, out)
+    self.seconds, self.latest_run = now() - start, None
+    # How long a loop or a callback takes is not up to the plan.
+    cdef bint brief = self.seconds < BRIEF_SECONDS and plan.program.script is None
+    self.brief_plan = plan.serial if brief else 0
+    return results
 
 
 cdef object _vectorcall(PyObject* callee, PyObject** arguments, size_t flags, PyObject* keywords):

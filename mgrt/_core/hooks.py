@@ -6,6 +6,10 @@ from typing import Any
 
 # (function, specs, sizes, node or None, options) -> Program
 compile: Callable[..., Any]
+# (executable) -> str; (executable, path); (executable) -> what `__reduce__` returns
+to_json: Callable[..., Any]
+save: Callable[..., Any]
+reduce: Callable[..., Any]
 
 
 def install(**targets: str) -> None:

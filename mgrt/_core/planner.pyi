@@ -4,7 +4,8 @@
 
 The best placement is NP-hard, so this tries cheap ones, stops at one that meets the lower bound,
 and otherwise keeps the smallest. A sweep through time always takes O(n log n). Largest-first is
-usually tighter, but costs as much as there are pairs of buffers that are live together.
+usually tighter, but each of its rounds costs as much as there are pairs of buffers that are live
+together.
 """
 
 from collections.abc import Iterable

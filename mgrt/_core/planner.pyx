@@ -2,12 +2,13 @@
 
 The best placement is NP-hard, so this tries cheap ones, stops at one that meets the lower bound,
 and otherwise keeps the smallest. A sweep through time always takes O(n log n). Largest-first is
-usually tighter, but costs as much as there are pairs of buffers that are live together.
+usually tighter, but each of its rounds costs as much as there are pairs of buffers that are live
+together.
 """
 
 from cython.operator cimport dereference, predecrement
-from libc.stdint cimport INT64_MAX, int64_t
-from libcpp.algorithm cimport reverse, sort
+from libc.stdint cimport int64_t
+from libcpp.algorithm cimport reverse, rotate, sort
 from libcpp.map cimport map
 from libcpp.set cimport set
 from libcpp.utility cimport pair
@@ -21,7 +22,8 @@ ctypedef pair[int64_t, int64_t] Pair
 
 cdef int64_t ALIGNMENT = 64
 cdef int64_t LARGEST_ARENA = 1 << 56
-cdef int64_t PAIRS_PER_BUFFER = 256  # what largest-first may cost
+cdef int64_t PAIRS_PER_BUFFER = 256  # what largest-first may cost, over all its rounds
+cdef int64_t MAX_ROUNDS = 24
 
 
 cdef struct Event:
@@ -49,18 +51,21 @@ cdef Arena place(const vector[Buffer]& buffers, vector[int64_t]& offsets) except
         arena.lower_bound = max(arena.lower_bound, live_bytes)
 
     arena.nbytes = _sweep(events, sizes, offsets)
-    cdef int attempt
-    for attempt in range(2):
-        if arena.nbytes == arena.lower_bound:
-            break
-        if attempt == 0:
-            nbytes = _sweep(_backwards(events), sizes, other)
-        elif pairs <= PAIRS_PER_BUFFER * <int64_t>(sizes.size() + 4096):
-            nbytes = _largest_first(events, sizes, other)
-        if nbytes < arena.nbytes:
-            arena.nbytes = nbytes
-            offsets.swap(other)
+    if arena.nbytes > arena.lower_bound:
+        nbytes = _sweep(_backwards(events), sizes, other)
+        _keep_smaller(&arena, offsets, nbytes, other)
+    cdef int64_t rounds = PAIRS_PER_BUFFER * <int64_t>(sizes.size() + 4096) // (pairs + 1)
+    if arena.nbytes > arena.lower_bound and rounds:
+        _largest_first(events, sizes, min(rounds, MAX_ROUNDS), &arena, offsets)
     return arena
+
+
+cdef void _keep_smaller(
+    Arena* arena, vector[int64_t]& offsets, int64_t nbytes, const vector[int64_t]& other
+) except *:
+    if nbytes < arena.nbytes:
+        arena.nbytes = nbytes
+        offsets.assign(other.const_begin(), other.const_end())
 
 
 cdef vector[Event] _timeline(const vector[Buffer]& buffers) except *:
@@ -135,43 +140,62 @@ cdef int64_t _fill(map[int64_t, int64_t]& holes, set[Pair]& by_size, int64_t sta
     return size
 
 
-cdef int64_t _largest_first(
-    vector[Event] events, const vector[int64_t]& sizes, vector[int64_t]& offsets
+cdef int _largest_first(
+    vector[Event] events, const vector[int64_t]& sizes, int64_t rounds, Arena* arena,
+    vector[int64_t]& offsets,
 ) except -1:
-    """Place the buffers from large to small, each in the tightest gap that its rivals leave."""
+    """Place from large to small; then, in each further round, the one that ended highest first."""
     cdef vector[vector[int]] rivals = vector[vector[int]](sizes.size())
-    cdef vector[Pair] order, taken
+    cdef vector[Pair] order
     cdef set[int] live
     cdef int rival
     for event in events:
         if event.starts:
-            for rival in live:  # each pair is noted by the one that is placed second
-                if Pair(-sizes[rival], rival) < Pair(-sizes[event.buffer], event.buffer):
-                    rivals[event.buffer].push_back(rival)
-                else:
-                    rivals[rival].push_back(event.buffer)
+            for rival in live:
+                rivals[event.buffer].push_back(rival)
+                rivals[rival].push_back(event.buffer)
             live.insert(event.buffer)
             order.push_back(Pair(-sizes[event.buffer], event.buffer))
         else:
             live.erase(event.buffer)
     sort(order.begin(), order.end())
 
-    cdef int64_t peak = 0, size, end, gap, best, tightest
+    cdef vector[int64_t] trial
+    cdef int highest, buffer
+    for _ in range(rounds):
+        highest = _first_fit(order, rivals, sizes, trial)
+        buffer = order[highest].second
+        _keep_smaller(arena, offsets, trial[buffer] + sizes[buffer], trial)
+        if arena.nbytes == arena.lower_bound:
+            break
+        rotate(order.begin(), order.begin() + highest, order.begin() + highest + 1)
+
+
+cdef int _first_fit(
+    vector[Pair]& order, vector[vector[int]]& rivals, const vector[int64_t]& sizes,
+    vector[int64_t]& offsets,
+) except -1:
+    """Put each buffer as low as its rivals allow. Returns the place in `order` of the highest."""
+    cdef vector[char] placed = vector[char](sizes.size())
+    cdef vector[Pair] taken
+    cdef int64_t peak = 0, start
+    cdef int highest = 0, position, buffer, rival
     offsets.assign(sizes.size(), 0)
-    for entry in order:
+    for position in range(<int>order.size()):
+        buffer, start = order[position].second, 0
         taken.clear()
-        for rival in rivals[entry.second]:
-            taken.push_back(Pair(offsets[rival], offsets[rival] + sizes[rival]))
+        for rival in rivals[buffer]:
+            if placed[rival]:
+                taken.push_back(Pair(offsets[rival], offsets[rival] + sizes[rival]))
         sort(taken.begin(), taken.end())
-        size, end, best, tightest = -entry.first, 0, -1, INT64_MAX
         for block in taken:
-            gap = block.first - end
-            if size <= gap < tightest:
-                best, tightest = end, gap
-            end = max(end, block.second)
-        offsets[entry.second] = end if best < 0 else best
-        peak = max(peak, offsets[entry.second] + size)
-    return peak
+            if block.first - start >= sizes[buffer]:
+                break
+            start = max(start, block.second)
+        offsets[buffer], placed[buffer] = start, True
+        if start + sizes[buffer] > peak:
+            peak, highest = start + sizes[buffer], position
+    return highest
 
 
 def plan_memory(buffers: Iterable[tuple[int, int, int]]) -> tuple[list[int], int, int]:

@@ -4,7 +4,7 @@ from libcpp.vector cimport vector
 
 from mgrt._core.memory cimport Storage
 from mgrt._core.node cimport CompNode, External, Launcher, Patch, Step
-from mgrt._core.planner cimport Buffer
+from mgrt._core.planner cimport Arena, Buffer
 from mgrt._core.sizes cimport Evaluator
 
 cdef class Plan
@@ -15,6 +15,7 @@ cdef struct ResultForm:
     int code
     int rank
     int sizes  # where its bytes, and then its extents, are among the evaluated sizes
+    bint late  # the run allocates it: its size is dynamic, or it is on another node
 
 
 cdef struct StepForm:
@@ -27,9 +28,13 @@ cdef struct StepForm:
 @cython.final
 cdef class Program:
     # Compiled steps for any sizes that pass the guards. Only its idle contexts ever change.
-    cdef readonly CompNode node
+    cdef readonly CompNode node      # where its externals are
+    cdef readonly tuple nodes        # that one first, and then any others that it runs on
     cdef readonly tuple symbols
+    cdef readonly dict hints         # the sizes that it was traced with
     cdef readonly frozenset used_symbols
+    cdef readonly frozenset dynamic_symbols  # those that only a run knows; a plan takes them as 0
+    cdef readonly frozenset dynamic_slots    # those that a run allocates as it reaches them
     cdef readonly tuple specs
     cdef readonly tuple state
     cdef readonly tuple written
@@ -46,7 +51,13 @@ cdef class Program:
     cdef vector[int] slots
     cdef vector[Buffer] temporaries  # their lifetimes
     cdef vector[char] writes         # for each argument and state tensor
-    cdef int external_count          # which is also the slot of the status
+    cdef vector[int] homes           # each slot's place in `nodes`
+    cdef readonly int external_count  # which is also the slot of the status
+    cdef readonly int first_temporary
+
+    cdef public object script        # a `sequencer.Script`; None for kernels on one node
+    cdef public object first_script  # if not None, it serves until one run has succeeded
+    cdef object __weakref__
 
     cdef Context idle                # a stack, linked through `Context.below`
     cdef int idle_count
@@ -59,6 +70,10 @@ cdef class Program:
     cdef int run(self, Plan plan, const External* externals) except -1
     # The address of a constant.
     cdef int64_t constant_at(self, int slot) noexcept
+    # NULL unless the slot is a temporary.
+    cdef Buffer* lifetime(self, int slot) noexcept
+    # Where the bytes of a temporary or a result are among the evaluated sizes.
+    cdef int bytes_index(self, int slot) noexcept
 
 
 @cython.final
@@ -68,8 +83,12 @@ cdef class Plan:
     cdef readonly int64_t nbytes
     cdef readonly int64_t lower_bound
     cdef int64_t serial
+    cdef vector[int64_t] symbols
     cdef vector[int64_t] sizes
     cdef vector[int64_t] offsets
+    cdef vector[Arena] totals  # for each of the program's nodes
+
+    cdef Storage new_arena(self, int node)
 
 
 @cython.final

@@ -7,6 +7,8 @@ a `Context`, which holds the arena and the steps with all addresses filled in bu
 
 Steps name memory by slot: the arguments, the state, the results, one status, the constants and
 then the temporaries. The first three kinds are the externals, which change from run to run.
+
+A straight line of kernels runs here, as one launch. `sequencer` runs every other program.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +16,9 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
+from mgrt._core.actions import Action
 from mgrt._core.node import CompNode, Kernel
+from mgrt._core.plans import ArenaPlan
 from mgrt._core.sizes import Expr
 from mgrt._core.tensor import Tensor
 
@@ -28,15 +32,18 @@ class ArgumentSpec(NamedTuple):
     size: Expr | None = None
 
 class StepSpec(NamedTuple):
-    """One kernel call. Its arguments are the addresses of `slots`, then `sizes`."""
+    """One kernel call or action. Its arguments are the addresses of `slots`, then `sizes`."""
 
     name: str
-    kernel: Kernel
+    kernel: Kernel | Action
     slots: tuple[int, ...]
     sizes: tuple[int | Expr, ...]
     tasks: int | Expr
     work: int | Expr
     predicated: bool = False
+    written: int = 0
+    operators: tuple[Any, ...] = ()
+    node: CompNode | None = None
 
 class Results(NamedTuple):
     """What a traced function may return: its Vars, and how to nest their values again."""
@@ -48,8 +55,12 @@ class Program:
     """Compiled steps, and the sizes that they depend on."""
 
     node: Final[CompNode]
+    nodes: Final[tuple[Any, ...]]
     symbols: Final[tuple[Any, ...]]
+    hints: Final[dict[Any, Any]]
     used_symbols: Final[frozenset]
+    dynamic_symbols: Final[frozenset]
+    dynamic_slots: Final[frozenset]
     specs: Final[tuple[Any, ...]]
     state: Final[tuple[Any, ...]]
     written: Final[tuple[Any, ...]]
@@ -58,6 +69,10 @@ class Program:
     steps: Final[tuple[Any, ...]]
     errors: Final[tuple[Any, ...]]
     structure: Final[Any]
+    external_count: Final[int]
+    first_temporary: Final[int]
+    script: Any
+    first_script: Any
 
     def __init__(
         self,
@@ -72,12 +87,22 @@ class Program:
         steps: Sequence[StepSpec],
         errors: Sequence[Callable[[int, int], Exception]],
         structure: Any | None = None,
+        memory_reuse: bool = True,
     ) -> None: ...
     def error(self, code: int, value: int, limit: int) -> Exception:
         """The exception for a failed check in a kernel."""
 
     def drop_contexts(self) -> None:
         """Free the arenas that no run is using."""
+
+    def reserve(self, plan: Plan) -> None:
+        """Allocate now what a run of this plan would allocate for its intermediates."""
+
+    def operators_by_slot(self) -> dict[int, Any]:
+        """The operator behind each slot that a step writes."""
+
+    def blame(self, error: Exception, slot: int) -> Exception:
+        """An error about a slot, with the operator behind that."""
 
 class Plan:
     """The memory of one run: `nbytes` of intermediates, which cannot go below `lower_bound`."""
@@ -87,5 +112,12 @@ class Plan:
     lower_bound: Final[int]
 
     def __repr__(self) -> str: ...
+    @property
+    def steps(self) -> tuple[StepSpec, ...]:
+        """The steps in the order in which they run, each with a `name` and its `operators`."""
+
+    @property
+    def arenas(self) -> tuple[ArenaPlan, ...]:
+        """Where each intermediate is, for each node. Those of a dynamic size are not planned."""
 
 class Context: ...

@@ -5,6 +5,8 @@ a `Context`, which holds the arena and the steps with all addresses filled in bu
 
 Steps name memory by slot: the arguments, the state, the results, one status, the constants and
 then the temporaries. The first three kinds are the externals, which change from run to run.
+
+A straight line of kernels runs here, as one launch. `sequencer` runs every other program.
 """
 
 cimport cython
@@ -13,9 +15,9 @@ from libcpp.vector cimport vector
 
 from mgrt._core.counters cimport counts
 from mgrt._core.dtypes cimport dtype_code, item_size
-from mgrt._core.memory cimport allocate
+from mgrt._core.memory cimport Storage, allocate
 from mgrt._core.node cimport CompNode, External, Kernel, Launch, Patch, Step
-from mgrt._core.planner cimport Arena, Buffer, place
+from mgrt._core.planner cimport Buffer, place
 from mgrt._core.sizes cimport Evaluator
 from mgrt._core.tensor cimport Tensor
 
@@ -24,11 +26,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mgrt._core.actions import Action, DefineSize, Loop, Next
 from mgrt._core.errors import DeviceError, GraphError, OutOfMemoryError
+from mgrt._core.graph import attach_origin
+from mgrt._core.plans import ArenaPlan, PlannedBuffer
 from mgrt._core.sizes import Expr, product, symbols_of
 
 cdef int MAX_IDLE_CONTEXTS = 16
 cdef int64_t ARENA_SLACK = 1 << 20  # an arena is kept while within this, or 4 times, of the need
+cdef Kernel NO_KERNEL = Kernel(0, None)
 
 
 class ArgumentSpec(NamedTuple):
@@ -42,15 +48,18 @@ class ArgumentSpec(NamedTuple):
 
 
 class StepSpec(NamedTuple):
-    """One kernel call. Its arguments are the addresses of `slots`, then `sizes`."""
+    """One kernel call or action. Its arguments are the addresses of `slots`, then `sizes`."""
 
     name: str
-    kernel: Kernel
+    kernel: Kernel | Action
     slots: tuple[int, ...]
     sizes: tuple[int | Expr, ...]
     tasks: int | Expr
     work: int | Expr
     predicated: bool = False  # whether the last slot is a bool that must be true
+    written: int = 0  # how many of the first slots it stores to
+    operators: tuple[Any, ...] = ()  # those that it computes, from the last to the first
+    node: CompNode | None = None  # None: the program's
 
 
 class Results(NamedTuple):
@@ -77,6 +86,7 @@ cdef class Program:
         steps: Sequence[StepSpec],
         errors: Sequence[Callable[[int, int], Exception]],
         structure: Any = None,
+        memory_reuse: bool = True,
     ) -> None:
         self.node, self.structure = node, structure
         self.specs, self.state, self.written = tuple(specs), tuple(state), tuple(written)
@@ -85,25 +95,36 @@ cdef class Program:
         self.external_count = len(specs) + len(state) + len(results)
         self.idle_arena_limit = INT64_MAX
         self.writes = [index in written for index in range(len(specs) + len(state))]
-        for tensor in self.state + self.constants:
+        self.first_temporary = self.external_count + 1 + len(constants)
+        self.nodes = tuple(dict.fromkeys([node, *[step.node or node for step in steps]]))
+        self.homes.assign(self.first_temporary + len(temporaries), 0)
+        for tensor in self.state:
             _check_reachable(<Tensor?>tensor, node)
 
         cdef list dims = list(temporaries)
         for dtype, shape in results:
-            self.result_forms.push_back(ResultForm(dtype_code(dtype), len(shape), len(dims)))
+            self.result_forms.push_back(ResultForm(dtype_code(dtype), len(shape), len(dims), False))
             dims += [product(shape) * item_size(dtype_code(dtype)), *shape]
         self.temporaries.assign(len(temporaries), Buffer(0, -1, -1))
         for step in self.steps:
             _add_step(self, step, len(dims))
             dims += [step.tasks, step.work, *step.sizes]
+        _extend_lifetimes(self, memory_reuse)
+        _find_dynamic_slots(self, temporaries)
 
-        self.symbols = tuple(sizes.symbols)
+        self.symbols, self.hints = tuple(sizes.symbols), dict(sizes.hints)
         self.used_symbols = frozenset().union(*map(symbols_of, [*dims, *sizes.guards]))
         self.guards = Evaluator(self.symbols, sizes.guards)
         try:
             self.sizes = Evaluator(self.symbols, dims)
         except OverflowError:
             raise _too_large() from None
+        if len(self.nodes) > 1 or any([isinstance(step.kernel, Action) for step in steps]):
+            from mgrt._core.sequencer import Script  # which cimports this module
+
+            self.script = Script(self)
+        for each in self.nodes:
+            each.adopt(self)
         counts.compilations += 1
 
     def error(self, code: int, value: int, limit: int) -> Exception:
@@ -113,6 +134,39 @@ cdef class Program:
     def drop_contexts(self) -> None:
         """Free the arenas that no run is using."""
         self.idle, self.idle_count = None, 0
+        for script in filter(None, (self.script, self.first_script)):
+            script.drop_walkers()
+
+    def reserve(self, Plan plan not None) -> None:
+        """Allocate now what a run of this plan would allocate for its intermediates."""
+        if self.script is not None:
+            self.script.reserve(plan)
+        elif self.idle is None and not self.step_forms.empty():
+            context = _new_context(self)
+            _bind(context, plan)
+            self.idle, self.idle_count = context, 1
+
+    def operators_by_slot(self) -> dict[int, Any]:
+        """The operator behind each slot that a step writes."""
+        return {
+            slot: step.operators[0]
+            for step in reversed(self.steps) if step.operators
+            for slot in step.slots[:step.written]
+        }
+
+    def blame(self, error: Exception, slot: int) -> Exception:
+        """An error about a slot, with the operator behind that."""
+        operator = self.operators_by_slot().get(slot)
+        return error if operator is None else attach_origin(error, operator)
+
+    cdef Buffer* lifetime(self, int slot) noexcept:
+        cdef int index = slot - self.first_temporary
+        return &self.temporaries[index] if index >= 0 else NULL
+
+    cdef int bytes_index(self, int slot) noexcept:
+        if slot >= self.first_temporary:
+            return slot - self.first_temporary
+        return self.result_forms[slot + self.result_forms.size() - self.external_count].sizes
 
     cdef int64_t constant_at(self, int slot) noexcept:
         return <int64_t>(<Tensor>self.constants[slot - self.external_count - 1]).data
@@ -136,17 +190,17 @@ cdef class Program:
         cdef Plan plan = Plan.__new__(Plan)
         plan.program = self
         plan.sizes.assign(values.begin(), values.begin() + self.sizes.result_count)
-        cdef size_t index
-        cdef int axis
-        for form in self.result_forms:
-            for axis in range(form.sizes + 1, form.sizes + 1 + form.rank):
+        plan.symbols.assign(symbols, symbols + self.sizes.symbol_count)
+        cdef int axis, index
+        for index in range(self.result_forms.size()):
+            form = self.result_forms[index]
+            for axis in range(form.sizes + 1, form.sizes + 1 + (0 if form.late else form.rank)):
                 if values[axis] < 0:
-                    raise GraphError(f"these inputs give a result an axis of size {values[axis]}")
-        cdef vector[Buffer] buffers = self.temporaries
-        for index in range(buffers.size()):
-            buffers[index].nbytes = max(values[index], 0) if buffers[index].first >= 0 else 0
-        cdef Arena arena = place(buffers, plan.offsets)
-        plan.nbytes, plan.lower_bound = arena.nbytes, arena.lower_bound
+                    error = GraphError(f"these inputs give a result an axis of size {values[axis]}")
+                    raise self.blame(error, self.external_count - len(self.results) + index)
+        plan.offsets.assign(self.temporaries.size(), 0)
+        for index in range(len(self.nodes)):
+            _place_on(plan, index)
         counts.plans += 1
         plan.serial = counts.plans
         return plan
@@ -156,8 +210,7 @@ cdef class Program:
             return 0
         cdef Context context = self.idle
         if context is None:
-            context = Context.__new__(Context)
-            context.launcher = self.node.new_launcher()
+            context = _new_context(self)
         else:
             self.idle, context.below = context.below, None
             self.idle_count -= 1
@@ -186,9 +239,10 @@ cdef int _check_reachable(Tensor tensor, CompNode node) except -1:
 
 
 cdef int _add_step(Program program, object spec, int first_size) except -1:
-    cdef Kernel kernel = <Kernel?>spec.kernel
+    cdef bint acts = isinstance(spec.kernel, Action)
+    cdef Kernel kernel = NO_KERNEL if acts else <Kernel?>spec.kernel
     cdef int slot, slot_count = len(spec.slots), index = program.step_forms.size()
-    cdef int first_temporary = program.external_count + 1 + len(program.constants)
+    cdef int home = program.nodes.index(spec.node or program.node)
     cdef Launch launch = Launch(
         kernel.function, kernel.block_threads, kernel.shared_bytes, slot_count + len(spec.sizes),
         NULL, 0, 0,
@@ -197,15 +251,54 @@ cdef int _add_step(Program program, object spec, int first_size) except -1:
     program.step_forms.push_back(StepForm(step, program.slots.size(), slot_count, first_size))
     cdef Buffer* temporary
     for slot in spec.slots:
-        if not 0 <= slot < first_temporary + <int>program.temporaries.size():
+        if not 0 <= slot < <int>program.homes.size():
             raise ValueError(f"the step {spec.name} uses slot {slot}, which does not exist")
         program.slots.push_back(slot)
-        if slot >= first_temporary:
-            temporary = &program.temporaries[slot - first_temporary]
+        if not acts:
+            program.homes[slot] = home
+        temporary = program.lifetime(slot)
+        if temporary != NULL:
             temporary.first = index if temporary.first < 0 else temporary.first
             temporary.last = index
     if spec.predicated and slot < len(program.specs) and program.specs[slot].number:
         raise ValueError(f"the predicate of the step {spec.name} has to be in memory")
+
+
+cdef int _extend_lifetimes(Program program, bint memory_reuse) except -1:
+    """What is live when a loop starts is needed by its every round."""
+    cdef list starts = []
+    cdef Buffer* life
+    cdef size_t index
+    cdef int start, end
+    for end, step in enumerate(program.steps):
+        if isinstance(step.kernel, Loop):
+            starts.append(end)
+        elif isinstance(step.kernel, Next):
+            start = starts.pop()
+            for index in range(program.temporaries.size()):
+                life = &program.temporaries[index]
+                if 0 <= life.first <= start <= life.last:
+                    life.last = max(life.last, end)
+    for index in range(0 if memory_reuse else program.temporaries.size()):
+        if program.temporaries[index].first >= 0:
+            program.temporaries[index].last = len(program.steps) - 1
+
+
+cdef int _find_dynamic_slots(Program program, object temporaries) except -1:
+    dynamic = frozenset([
+        step.kernel.symbol for step in program.steps if isinstance(step.kernel, DefineSize)
+    ])
+    cdef list slots = [
+        slot
+        for slot, nbytes in enumerate(temporaries, program.first_temporary)
+        if dynamic & symbols_of(nbytes)
+    ]
+    cdef int first = program.external_count - len(program.results), number
+    for number, (_, dims) in enumerate(program.results):
+        if program.homes[first + number] or any([dynamic & symbols_of(dim) for dim in dims]):
+            program.result_forms[number].late = True
+            slots.append(first + number)
+    program.dynamic_symbols, program.dynamic_slots = dynamic, frozenset(slots)
 
 
 @cython.final
@@ -215,10 +308,83 @@ cdef class Plan:
     def __repr__(self) -> str:
         return f"Plan(nbytes={self.nbytes}, lower_bound={self.lower_bound})"
 
+    @property
+    def steps(self) -> tuple[StepSpec, ...]:
+        """The steps in the order in which they run, each with a `name` and its `operators`."""
+        return self.program.steps
+
+    @property
+    def arenas(self) -> tuple[ArenaPlan, ...]:
+        """Where each intermediate is, for each node. Those of a dynamic size are not planned."""
+        cdef Program program = self.program
+        cdef Buffer life
+        cdef size_t index
+        cdef list buffers = [[] for _ in program.nodes]
+        operators = program.operators_by_slot()
+        for index in range(program.temporaries.size()):
+            slot, life = program.first_temporary + index, _planned(self, index)
+            if life.nbytes:
+                buffers[program.homes[slot]].append(PlannedBuffer(
+                    self.offsets[index], life.nbytes, life.first, life.last, operators.get(slot)
+                ))
+        return tuple([
+            ArenaPlan(node, self.totals[at].nbytes, self.totals[at].lower_bound, tuple(buffers[at]))
+            for at, node in enumerate(program.nodes)
+        ])
+
+    cdef Storage new_arena(self, int node):
+        try:
+            return allocate(self.program.nodes[node], self.totals[node].nbytes)
+        except OutOfMemoryError as error:
+            raise _blame_largest(self, error) from None
+
+
+cdef inline Buffer _planned(Plan plan, size_t index) except *:
+    """A temporary, with the bytes that it takes in an arena."""
+    cdef Program program = plan.program
+    cdef Buffer life = program.temporaries[index]
+    cdef bint dynamic = program.dynamic_slots and (
+        program.first_temporary + index in program.dynamic_slots
+    )
+    life.nbytes = 0 if life.first < 0 or dynamic else max(plan.sizes[index], 0)
+    return life
+
+
+cdef object _blame_largest(Plan plan, object error):
+    sizes = [_planned(plan, index).nbytes for index in range(plan.program.temporaries.size())]
+    if not sizes:
+        return error
+    return plan.program.blame(error, plan.program.first_temporary + sizes.index(max(sizes)))
+
+
+cdef int _place_on(Plan plan, int node) except -1:
+    cdef Program program = plan.program
+    cdef vector[Buffer] buffers
+    cdef vector[int64_t] offsets
+    cdef size_t index
+    for index in range(program.temporaries.size()):
+        buffers.push_back(_planned(plan, index))
+        if program.homes[program.first_temporary + index] != node:
+            buffers.back().nbytes = 0
+    try:
+        plan.totals.push_back(place(buffers, offsets))
+    except OutOfMemoryError as error:
+        raise _blame_largest(plan, error) from None
+    plan.nbytes += plan.totals.back().nbytes
+    plan.lower_bound += plan.totals.back().lower_bound
+    for index in range(offsets.size()):
+        plan.offsets[index] += offsets[index]  # an empty buffer is at 0
+
 
 @cython.final
 cdef class Context:
     pass
+
+
+cdef Context _new_context(Program program):
+    cdef Context context = Context.__new__(Context)
+    context.launcher = program.node.new_launcher()
+    return context
 
 
 cdef int _bind(Context context, Plan plan) except -1:
@@ -228,9 +394,9 @@ cdef int _bind(Context context, Plan plan) except -1:
         plan.nbytes <= context.arena.nbytes <= max(4 * plan.nbytes, ARENA_SLACK)
     ):
         context.arena = None  # first, so that both are never live
-        context.arena = allocate(program.node, plan.nbytes) if plan.nbytes else None
+        context.arena = plan.new_arena(0) if plan.nbytes else None
     cdef int64_t arena = 0 if context.arena is None else <int64_t>context.arena.address
-    cdef int first_temporary = program.external_count + 1 + len(program.constants)
+    cdef int first_temporary = program.first_temporary
 
     cdef size_t total = 0, index
     for form in program.step_forms:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from mgrt._core import counters
-from mgrt._core.graph import Constant
+from mgrt._core.graph import Constant, Operator
 from mgrt._core.node import CompNode, Kernel
+from mgrt._core.primitive import INPUT, Kind
 from mgrt._core.program import Program, StepSpec
 from mgrt._core.sizes import product, substitute
 from mgrt._core.tensor import Tensor
 from mgrt.backends import Backend
-from mgrt.compiler import rewrites
+from mgrt.compiler import cuts, rewrites, spanning
 from mgrt.compiler.cache import cached
+from mgrt.compiler.cuts import Update
+from mgrt.compiler.dumping import Dump
 from mgrt.compiler.flow import Flow, Node, Traced, flatten
 from mgrt.compiler.folding import fold_constants
 from mgrt.compiler.fusion import Group, fuse
@@ -25,44 +29,67 @@ from mgrt.compiler.lowering import (
     new_placement,
     share_placements,
 )
+from mgrt.compiler.memory.steps import reschedule
 from mgrt.compiler.updates import write_back
 from mgrt.kernel.loops import Nest, Rendered
 from mgrt.kernel.normal_form import canonical, normalize
 from mgrt.kernel.scalar import Buffer
 
 
+class _Launch(NamedTuple):
+    """A kernel call that has yet to be compiled."""
+
+    name: str
+    nest: Nest
+    operators: tuple[Operator, ...]
+    device: CompNode
+
+
+class _Step(NamedTuple):
+    """A step whose slots have yet to be numbered."""
+
+    spec: StepSpec
+    buffers: tuple[Buffer, ...]
+
+
 def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
     """The program that does on `node` what was traced."""
-    backend: Backend = import_module(f"mgrt.backends.{node.backend}").create(node)
-    optimize = options is None or options.opt_level > 0
     sizes, output_count = traced.graph.sizes, len(traced.outputs)
-
+    dump = Dump(traced.graph)
     flow = flatten(traced)
-    _simplify(flow, backend, optimize)
+    backends: dict[CompNode, Backend] = {
+        each: import_module(f"mgrt.backends.{each.backend}").create(each)
+        for each in spanning.nodes_of(flow, node)
+    }
+    _simplify(flow, backends.values(), options.opt_level)
+    spanning.spread(flow, node, output_count)
+
     placements = _place_inputs(flow, traced)
     _place_results(flow, placements, output_count)
+    cuts.place_operands(flow, placements)
     share_placements(flow, placements)
+    cuts.number_stages(flow)
     inputs = [placements[node] for node in flow.inputs]
     results = [placements[node] for node in flow.results]
-
-    groups = fuse(flow, sizes, set(placements), optimize)
-    lowering = Lowering(flow, sizes, placements)
-    nests = [lowering.lower(group) for group in groups]
     updates = [
         (new, inputs[number], flow.inputs[number].dims)
         for new, number in zip(results[output_count:], traced.updates, strict=True)
     ]
-    nests = write_back(nests, updates)
-    names = [_name(group) for group in groups] + ["write"] * (len(nests) - len(groups))
-    named = [
-        (name, part)
-        for name, nest in zip(names, nests, strict=True)
-        for part in backend.prepare(normalize(nest))
-    ]
+
+    groups = fuse(flow, sizes, set(placements), options.fusion and options.opt_level > 0)
+    lowering = Lowering(flow, sizes, placements)
+    calls: list[_Launch | _Step] = []
+    for segment, cut in cuts.segments(flow, groups):
+        stores = updates if cut is None else cuts.updates(cut, placements)
+        calls += _lower(segment, stores, lowering, backends, node)
+        calls += [] if cut is None else [_Step(*cuts.step(cut, placements))]
 
     outside = [placement.buffer for placement in inputs + results[:output_count]]
     outside.append(lowering.status)
-    steps, constants, temporaries = _build_steps(named, outside, backend)
+    steps, constants, temporaries = _number_slots(_compile(calls, backends, dump), outside, node)
+    nbytes = [buffer.size * buffer.dtype.itemsize for buffer in temporaries]
+    status, first = len(outside) - 1, len(outside) + len(constants)
+    steps, nbytes = reschedule(steps, nbytes, status, first, sizes, node, options)
     return Program(
         node,
         sizes,
@@ -70,20 +97,22 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
         traced.state,
         list(traced.updates),
         [(value.dtype, value.dims) for value in traced.outputs],
-        [_on_node(buffer.constant, node) for buffer in constants],
-        [buffer.size * buffer.dtype.itemsize for buffer in temporaries],
+        constants,
+        nbytes,
         steps,
         lowering.errors,
         traced.structure,
+        options.memory_reuse,
     )
 
 
-def _simplify(flow: Flow, backend: Backend, optimize: bool) -> None:
-    if optimize:
+def _simplify(flow: Flow, backends: Iterable[Backend], level: int) -> None:
+    if level > 0:
         fold_constants(flow)
+    if level > 1:
         rewrites.apply_rewrites(flow, rewrites.SIMPLIFICATIONS)
         fold_constants(flow)
-    if backend.copies_padding:
+    if any(backend.copies_padding for backend in backends):
         rewrites.apply_rewrites(flow, [rewrites.copy_padding])
 
 
@@ -101,46 +130,93 @@ def _place_inputs(flow: Flow, traced: Traced) -> dict[Node, Placement]:
 
 def _place_results(flow: Flow, placements: dict[Node, Placement], output_count: int) -> None:
     """Give each result a buffer of its own, and a copy to fill it if it has another already."""
+    # A write is put back by the last kernels, so they have to be the ones that store it.
+    is_cut = any(node.kind == Kind.HOST for node in flow.nodes)
     for number, node in enumerate(flow.results):
-        if not can_store_anywhere(node, None, placements):
+        is_variable = node.primitive is INPUT and node not in placements
+        is_free = is_variable or can_store_anywhere(node, None, placements)
+        if not is_free or (is_cut and number >= output_count):
             node = flow.results[number] = node.copy(None)
             flow.nodes.append(node)
         placements[node] = new_placement(node, aligned=False)
 
 
-def _name(group: Group) -> str:
-    names = dict.fromkeys(node.primitive.name for node in reversed(group.computed))
-    return "+".join(names)
+def _lower(
+    groups: list[Group],
+    updates: list[Update],
+    lowering: Lowering,
+    backends: dict[CompNode, Backend],
+    home: CompNode,
+) -> Iterator[_Launch]:
+    """The kernels between two cuts, and then the stores that the second needs."""
+    nests = write_back([lowering.lower(group) for group in groups], updates)
+    for position, nest in enumerate(nests):
+        name, operators, device = "write", tuple[Operator, ...](), home
+        if position < len(groups):
+            nodes = groups[position].computed
+            name = "+".join(dict.fromkeys(node.primitive.name for node in reversed(nodes)))
+            operators = tuple(dict.fromkeys(node.origin for node in nodes if node.origin))
+            device = groups[position].stored[0].device or home
+        for part in backends[device].prepare(normalize(nest)):
+            yield _Launch(name, part, operators, device)
 
 
-def _build_steps(
-    named: list[tuple[str, Nest]], outside: list[Buffer], backend: Backend
-) -> tuple[list[StepSpec], list[Buffer], list[Buffer]]:
-    """The steps, then the constants and the temporaries in the order of their slots."""
-    calls = [(name, *canonical(nest)) for name, nest in named]
-    rendered = {nest: backend.render(nest) for nest in dict.fromkeys(call[1] for call in calls)}
-    kernels = dict(zip(rendered, _load(list(rendered.values()), backend), strict=True))
-
-    known = set(outside)
-    inside = [b for b in dict.fromkeys(b for call in calls for b in call[2]) if b not in known]
-    constants = [buffer for buffer in inside if buffer.constant is not None]
-    temporaries = [buffer for buffer in inside if buffer.constant is None]
-    slots = {buffer: slot for slot, buffer in enumerate(outside + constants + temporaries)}
-    steps = []
-    for name, nest, buffers, sizes in calls:
+def _compile(
+    calls: list[_Launch | _Step], backends: dict[CompNode, Backend], dump: Dump
+) -> Iterator[_Step]:
+    """Build one kernel for all the nests of one structure, and one image for each node."""
+    forms = [canonical(call.nest) if isinstance(call, _Launch) else None for call in calls]
+    rendered: dict[CompNode, dict[Nest, Rendered]] = {device: {} for device in backends}
+    for call, form in zip(calls, forms, strict=True):
+        if form and isinstance(call, _Launch) and form[0] not in rendered[call.device]:
+            rendered[call.device][form[0]] = backends[call.device].render(form[0])
+    for device, sources in rendered.items():
+        dump.add_kernels(device, sources.values())
+    kernels = {
+        device: dict(zip(sources, _load(list(sources.values()), backends[device]), strict=True))
+        for device, sources in rendered.items()
+    }
+    for call, form in zip(calls, forms, strict=True):
+        if isinstance(call, _Step):
+            yield call
+            continue
+        assert form is not None
+        nest, buffers, sizes = form
         actual = dict(zip(nest.sizes, sizes, strict=True))
-        steps.append(
-            StepSpec(
-                name,
-                kernels[nest],
-                tuple(slots[buffer] for buffer in buffers),
-                sizes,
-                substitute(rendered[nest].tasks, actual),
-                substitute(nest.work, actual),
-                nest.predicate is not None,
-            )
+        spec = StepSpec(
+            call.name,
+            kernels[call.device][nest],
+            (),
+            sizes,
+            substitute(rendered[call.device][nest].tasks, actual),
+            substitute(nest.work, actual),
+            nest.predicate is not None,
+            len(nest.written),
+            call.operators,
+            call.device,
         )
-    return steps, constants, temporaries
+        yield _Step(spec, buffers)
+
+
+def _number_slots(
+    steps: Iterable[_Step], outside: list[Buffer], home: CompNode
+) -> tuple[list[StepSpec], list[Tensor], list[Buffer]]:
+    """The steps, then the constants and the temporaries in the order of their slots."""
+    # Each node has its own copy of a constant.
+    keyed = [
+        (spec, [(b, (spec.node or home) if b.constant is not None else None) for b in buffers])
+        for spec, buffers in steps
+    ]
+    known = dict.fromkeys((buffer, None) for buffer in outside)
+    inside = dict.fromkeys(key for _, keys in keyed for key in keys if key not in known)
+    constants = [(buffer, node) for buffer, node in inside if node is not None]
+    temporaries = [(buffer, node) for buffer, node in inside if node is None]
+    slots = {key: slot for slot, key in enumerate([*known, *constants, *temporaries])}
+    return (
+        [spec._replace(slots=tuple(slots[key] for key in keys)) for spec, keys in keyed],
+        [_on_node(buffer.constant, node) for buffer, node in constants],
+        [buffer for buffer, _ in temporaries],
+    )
 
 
 def _load(sources: list[Rendered], backend: Backend) -> list[Kernel]:

@@ -83,7 +83,8 @@ def _extent(tensor: Tensor) -> range:
     return range(first, first + sum(map(abs, reaches)) + 1 if tensor.size else first)
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two Tensors may have elements in common."""
     if a._storage is not b._storage:
         return False
     one, other = _extent(a), _extent(b)
@@ -100,7 +101,9 @@ class CapturingGraph(Graph):
     def __init__(self, sizes: SizeContext, spans: Iterable[Tensor] = ()) -> None:
         super().__init__(sizes)
         self.state: list[State] = []
+        self.output_vars: tuple[Var, ...] = ()  # what a traced function returned
         self._spans = list(spans)
+        self._may_leave_host = False
         self._tensors: dict[tuple[Any, ...], Var] = {}
         self._fixed_arrays: dict[int, tuple[weakref.ref[np.ndarray], Constant]] = {}
         self._arrays: list[weakref.ref[np.ndarray]] = []
@@ -112,8 +115,9 @@ class CapturingGraph(Graph):
         if not hasattr(array, "__dlpack__"):
             raise TypeError(located(f"expected an array or a number, got {type(array).__name__}"))
         tensor = as_tensor(array)
-        if self.device is None:
-            self.device = tensor.device
+        if self.device is None or self._may_leave_host:
+            # Any node can use a host Tensor, such as a generator's counter.
+            self.device, self._may_leave_host = tensor.device, tensor.device.host_memory
         if id(tensor) in _snapshots:
             var = self.constant(_snapshots[id(tensor)])
             var._read_only = "a constant"
@@ -124,7 +128,7 @@ class CapturingGraph(Graph):
         return self._tensors[key]
 
     def _capture_tensor(self, tensor: Tensor) -> Var:
-        whole = next((each for each in self._spans if _overlap(each, tensor)), None)
+        whole = next((each for each in self._spans if overlap(each, tensor)), None)
         if whole is None:
             var = self._add_state(tensor)
         else:
@@ -164,7 +168,7 @@ class CapturingGraph(Graph):
         for written in (each for each in self.state if each.written):
             storage = written.tensor._storage
             sharers = [each.tensor for each in self.state if each.tensor._storage is storage]
-            if sum(_overlap(written.tensor, other) for other in sharers) > 1:
+            if sum(overlap(written.tensor, other) for other in sharers) > 1:
                 extents = [_extent(other) for other in sharers if other.size]
                 first, end = min(e.start for e in extents), max(e.stop for e in extents)
                 spans[storage] = span(written.tensor, first, end - first)

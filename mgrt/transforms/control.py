@@ -1,9 +1,10 @@
-"""`mgrt.cond`."""
+"""Branches: `mgrt.cond` and `mgrt.switch`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,44 +12,121 @@ import numpy as np
 from mgrt._core.array import Array
 from mgrt._core.errors import GraphError
 from mgrt._core.graph import Block, Graph, Value, located
-from mgrt._core.guards import TraceError
+from mgrt._core.guards import Size, SizeContext, TraceError
 from mgrt._core.primitive import cast
+from mgrt._core.sizes import Expr, substitute, symbols_of
 from mgrt._core.trees import flatten, unflatten
 from mgrt._core.var import Var, as_var, graph_of
+from mgrt.kernel import Dim, Index
 from mgrt.ops.arguments import ArrayLike, as_array, copied, type_of
 from mgrt.ops.manipulation import reshape
 from mgrt.ops.primitives import control
 from mgrt.ops.primitives.movement import fail
 from mgrt.ops.primitives.promotion import promote
+from mgrt.ops.primitives.views import strided_slice
+
+Function = Callable[..., Any]
 
 
-def cond(
-    pred: ArrayLike, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any
-) -> Any:
+def cond(pred: ArrayLike, true_fun: Function, false_fun: Function, *operands: Any) -> Any:
     """`true_fun(*operands) if pred else false_fun(*operands)`, for a `pred` that may be traced.
 
     Only the branch that is taken runs, and only its writes happen. The branches must return the
-    same nesting, dtypes and shapes. The results alias nothing.
+    same nesting, dtypes and ranks; where their sizes differ, the result has a dynamic size. The
+    results alias nothing.
     """
     if not (callable(true_fun) and callable(false_fun)):
         raise TypeError("cond takes a predicate, two functions and then their operands")
     leaves: list[Any] = []
     flatten(operands, leaves)
     graph = graph_of((pred, *leaves))
-    if any(dim != 1 for dim in getattr(pred, "dims", None) or getattr(pred, "shape", ())):
-        raise GraphError(located(f"the predicate of cond must be one element, got {pred.shape}"))
+    check_single(pred, "the predicate of cond")
     if graph is None or not isinstance(pred, Array):
-        return _detached((true_fun if pred else false_fun)(*operands))
+        return detached((true_fun if pred else false_fun)(*operands))
     with graph.tracing():
         predicate = as_var(pred, graph)
         if predicate.constant is not None:
-            return _detached((true_fun if predicate.constant.array else false_fun)(*operands))
-        predicate = cast.apply((reshape(predicate, ()),), (np.dtype(bool),))
+            return detached((true_fun if predicate.constant.array else false_fun)(*operands))
+        predicate = as_flag(predicate)
         branches = [_trace_branch(graph, each, operands) for each in (true_fun, false_fun)]
         return _join(graph, predicate.value, branches)
 
 
-def _detached(tree: Any) -> Any:
+def switch(
+    index: ArrayLike,
+    branches: Sequence[Function] | Mapping[int, Function],
+    *operands: Any,
+    default: Function | None = None,
+    bounds: Sequence[float] | None = None,
+) -> Any:
+    """`branches[index](*operands)`, with the rules of `cond`.
+
+    An index that is out of range takes `default`, or else the nearest branch. A mapping from
+    integer keys needs a `default`. With ascending `bounds`, one fewer than the branches, branch i
+    takes the numbers from `bounds[i - 1]` up to but without `bounds[i]`, and the last takes NaN.
+    """
+    check_single(index, "the index of switch")
+    selector: Any = as_var(index) if isinstance(index, Size) else index
+    functions = list(branches.values() if isinstance(branches, Mapping) else branches)
+    if not functions or not all(map(callable, functions)):
+        raise TypeError("switch takes an index, one function or more, and then their operands")
+    if bounds is not None:
+        if isinstance(branches, Mapping) or default is not None:
+            raise TypeError("switch by bounds takes a sequence of branches, and no default")
+        if len(bounds) != len(functions) - 1 or not all(a < b for a, b in pairwise(bounds)):
+            wanted = f"{len(functions) - 1} ascending bounds"
+            raise GraphError(located(f"switch: {len(functions)} branches need {wanted}: {bounds}"))
+        return _bisect(selector, list(bounds), functions, operands)
+
+    kind = type_of(selector)
+    if np.dtype(kind).kind not in "biu":
+        raise GraphError(located(f"the index of switch must be an integer, got {np.dtype(kind)}"))
+    if default is None:
+        if isinstance(branches, Mapping):
+            raise TypeError("switch by key needs a default")
+        return _bisect(selector, list(range(1, len(functions))), functions, operands)
+    keys = list(branches if isinstance(branches, Mapping) else range(len(functions)))
+    if not all(isinstance(key, int | np.integer) for key in keys):
+        raise TypeError(f"the keys of switch must be integers, got {keys}")
+    position = sum((selector == int(key)) * place for place, key in enumerate(keys, 1))
+    return _bisect(position, list(range(1, len(keys) + 1)), [default, *functions], operands)
+
+
+def _bisect(
+    selector: Any, bounds: list[float], functions: list[Function], operands: tuple[Any, ...]
+) -> Any:
+    if not bounds:
+        return detached(functions[0](*operands))
+    half = len(functions) // 2
+    return cond(
+        selector < bounds[half - 1],
+        lambda *given: _bisect(selector, bounds[: half - 1], functions[:half], given),
+        lambda *given: _bisect(selector, bounds[half:], functions[half:], given),
+        *operands,
+    )
+
+
+def check_single(x: Any, role: str) -> None:
+    """Raises unless `x` is a number or has one element."""
+    if any(dim != 1 for dim in getattr(x, "dims", None) or getattr(x, "shape", ())):
+        raise GraphError(located(f"{role} must be one element, got {x.shape}"))
+
+
+def as_flag(x: Var) -> Var:
+    """One element as a 0-d bool."""
+    flag: Var = cast.apply((reshape(x, ()),), (np.dtype(bool),))
+    return flag
+
+
+def relabelled(graph: Graph, value: Value, dims: Index) -> Value:
+    """A value under other expressions for the same sizes."""
+    if value.dims == dims:
+        return value
+    return graph.insert(strided_slice, (value,), ((0,) * len(dims), (1,) * len(dims), dims))[0]
+
+
+def detached(tree: Any) -> Any:
+    """A tree with copies of its arrays."""
     leaves: list[Any] = []
     structure = flatten(tree, leaves)
     arrays = (Array, np.ndarray)
@@ -80,7 +158,7 @@ class _Failure:
         return self.kind(self.message)
 
 
-def _trace_branch(graph: Graph, function: Callable[..., Any], operands: tuple[Any, ...]) -> _Branch:
+def _trace_branch(graph: Graph, function: Function, operands: tuple[Any, ...]) -> _Branch:
     branch = _Branch(graph.new_block())
     try:
         with graph.tracing(branch.block):
@@ -117,6 +195,7 @@ def _join(graph: Graph, predicate: Value, branches: list[_Branch]) -> Any:
         )
     columns = list(zip(*(branch.results for branch in sound), strict=True))
     dtypes = [promote(*map(type_of, column)) for column in columns]
+    shapes = [_symbols_for(graph.sizes, column[0].dims, column[-1].dims) for column in columns]
     finals: dict[int, list[Value]] = {}
     for branch in sorted(branches, key=lambda each: each.error is not None):
         with graph.tracing(branch.block):
@@ -125,6 +204,7 @@ def _join(graph: Graph, predicate: Value, branches: list[_Branch]) -> Any:
                     (cast.apply((var,), (dtype,)) if var.weak else var).value
                     for var, dtype in zip(branch.results, dtypes, strict=True)
                 ]
+                values = [_widened(graph, *pair) for pair in zip(values, shapes, strict=True)]
                 values += [branch.writes.get(k, (v, v.value))[1] for k, v in written.items()]
             else:
                 failure = _Failure(type(branch.error), str(branch.error))
@@ -140,3 +220,21 @@ def _join(graph: Graph, predicate: Value, branches: list[_Branch]) -> Any:
         for value, column in zip(outputs, columns, strict=False)
     ]
     return unflatten(sound[0].structure, tuple(results))
+
+
+def _symbols_for(sizes: SizeContext, one: Index, other: Index) -> dict[int, Expr]:
+    """A new symbol for each axis on which two branches may disagree."""
+
+    def agree(a: Dim, b: Dim) -> bool:
+        return a == b or (not symbols_of(substitute(a - b, sizes.hints)) and sizes.equal(a, b))
+
+    pairs = enumerate(zip(one, other, strict=True) if len(one) == len(other) else ())
+    return {axis: control.new_symbol(sizes) for axis, pair in pairs if not agree(*pair)}
+
+
+def _widened(graph: Graph, value: Value, symbols: dict[int, Expr]) -> Value:
+    """A branch's result with symbols for some of its sizes, which the branch defines."""
+    for axis, size in symbols.items():
+        count = as_var(graph.sizes.wrap(value.dims[axis]), graph)
+        graph.insert(control.define_size, (count.value,), (size,))
+    return relabelled(graph, value, tuple(symbols.get(*pair) for pair in enumerate(value.dims)))

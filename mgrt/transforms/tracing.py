@@ -14,6 +14,8 @@ from mgrt._core.var import Var, as_var
 from mgrt.compiler import Traced, compile_graph
 from mgrt.transforms.captures import CapturingGraph
 from mgrt.transforms.options import GraphOptions
+from mgrt.transforms.reporting import log_program
+from mgrt.transforms.sanity import check_first_run
 
 
 def compile_function(
@@ -24,6 +26,26 @@ def compile_function(
     options: GraphOptions | None,
 ) -> Program:
     """The program for calls of `function` whose arguments fit `specs`."""
+    traced = trace_function(function, specs, sizes, node)
+    try:
+        chosen = options or GraphOptions()
+        program = compile_graph(traced, traced.graph.device or as_node("cpu"), chosen)
+        if options is not None:  # eager operators have none
+            log_program(program, traced.graph, options)
+            if options.sanity_check:
+                check_first_run(program)
+        return program
+    finally:
+        traced.graph.finished = True
+
+
+def trace_function(
+    function: Callable[..., Any],
+    specs: Sequence[ArgumentSpec],
+    sizes: SizeContext,
+    node: CompNode | None,
+) -> Traced:
+    """What `function` does to arguments that fit `specs`. The graph is left open."""
     graph, traced = _trace(function, specs, sizes, node, [])
     if spans := graph.entangled_spans():
         # Only now is it known that some captured Tensors must see each other's writes.
@@ -31,10 +53,7 @@ def compile_function(
         graph, traced = _trace(function, specs, sizes, node, spans)
         if graph.entangled_spans():
             raise TraceError("the function captures other views of a Tensor each time it is traced")
-    try:
-        return compile_graph(traced, graph.device or as_node("cpu"), options or GraphOptions())
-    finally:
-        graph.finished = True
+    return traced
 
 
 def _trace(
@@ -58,6 +77,7 @@ def _trace(
     except BaseException:
         graph.finished = True
         raise
+    graph.output_vars = tuple(map(Var, outputs))
     inputs += [state.initial for state in graph.state]
     finals = [var.value for var in (*arguments, *(state.var for state in graph.state))]
     updates: dict[int, Value] = {i: v for i, v in enumerate(finals) if v is not inputs[i]}

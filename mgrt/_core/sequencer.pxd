@@ -1,0 +1,44 @@
+cimport cython
+from libcpp.vector cimport vector
+
+from mgrt._core.node cimport External
+from mgrt._core.program cimport Plan
+
+
+cdef enum PieceKind:
+    KERNELS, LOOP, NEXT, ACTION
+
+
+cdef struct Piece:
+    # Kernels that follow one another on one node, or a single action.
+    PieceKind kind
+    int first     # its steps, up to but without `end`
+    int end
+    int node      # its place in `Program.nodes`
+    int partner   # the other end of a loop
+    int cell      # of a loop's index; -1 if a bool ends it
+    bint reverse
+    bint native   # whether it can run without the GIL
+
+
+cdef struct Turnover:
+    # The dynamic slots that a piece deals with before it runs.
+    vector[int] freed    # no longer needed
+    vector[int] shared   # also used by other pieces
+    vector[int] local    # used by it alone
+
+
+@cython.final
+cdef class Script:
+    # A program's steps, cut into pieces. Only its idle walkers ever change.
+    cdef vector[Piece] pieces
+    cdef vector[Turnover] turnovers
+    cdef vector[int] cells    # where each argument of each step is in a walker's table
+    cdef vector[int] starts   # where each step's are in `cells`
+    cdef int first_symbol     # a table has the slots' addresses, the symbols, and then the sizes
+    cdef int first_size
+    cdef object watcher
+    cdef list idle
+
+    # Returns a Tensor for each late result, by its number.
+    cdef dict run(self, Plan plan, const External* externals)

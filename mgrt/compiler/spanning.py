@@ -1,0 +1,74 @@
+"""Programs that span comp nodes: where each value is computed, and the copies between them.
+
+A `transfer` takes a value to another node, and what is computed from it follows. Arguments, writes,
+predicates, and the results of branches and loops stay on the program's own node.
+"""
+
+from __future__ import annotations
+
+from mgrt._core.actions import Loop, Next
+from mgrt._core.node import CompNode
+from mgrt._core.primitive import CONSTANT, Kind
+from mgrt._core.tensor import Tensor
+from mgrt.compiler.flow import Flow, Node, host_cut, variable
+from mgrt.ops.primitives.control import transfer
+
+
+def nodes_of(flow: Flow, home: CompNode) -> list[CompNode]:
+    """The comp nodes that a flow names, after the program's own."""
+    named = (node.attributes[0] for node in flow.nodes if node.primitive is transfer)
+    return list(dict.fromkeys((home, *named)))
+
+
+def spread(flow: Flow, home: CompNode, output_count: int) -> None:
+    """Give each node its device, and copy every operand that is somewhere else."""
+    if len(nodes_of(flow, home)) == 1:
+        return
+    spreader = _Spreader()
+    pinned = {source for node in flow.nodes if node.kind == Kind.CONTROL for source in node.inputs}
+    pinned.update(node.predicate for node in flow.nodes if node.predicate)
+    for node in flow.nodes:
+        if node.primitive is transfer:
+            node.device = None if node.attributes[0] is home else node.attributes[0]
+        elif node not in pinned and node.kind not in (Kind.CONTROL, Kind.HOST):
+            node.device = next((x.device for x in node.inputs if x.device), None)
+        spreader.add(node)
+    flow.results[output_count:] = [spreader.on(None, x, None) for x in flow.results[output_count:]]
+    flow.nodes = spreader.nodes
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    target._assign(source)
+    target.device.synchronize()  # the source's memory is about to be used for something else
+
+
+class _Spreader:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.anywhere: set[Node] = set()  # constants and their views, which every node can read
+        self.copies: dict[tuple[CompNode | None, Node, Node | None], Node] = {}
+
+    def add(self, node: Node) -> None:
+        action = node.attributes[0].action if node.kind == Kind.HOST else None
+        if node.primitive is CONSTANT or (
+            node.kind == Kind.VIEW and self.anywhere.issuperset(node.inputs)
+        ):
+            self.anywhere.add(node)
+        node.inputs = [self.on(node.device, x, node.predicate) for x in node.inputs]
+        node.predicate = node.predicate and self.on(node.device, node.predicate, None)
+        if isinstance(action, Loop | Next):
+            self.copies.clear()  # the carries have changed, and a body may not have run
+        self.nodes.append(node)
+
+    def on(self, device: CompNode | None, source: Node, predicate: Node | None) -> Node:
+        """`source`, or a copy of it that is on `device` if `predicate` holds."""
+        if source.device is device or source in self.anywhere:
+            return source
+        if (device, source, predicate) not in self.copies:
+            target = variable(source.dims, source.dtype, source.origin)
+            target.device = device
+            dense = source.copy(predicate and self.on(source.device, predicate, None))
+            cut = host_cut(_copy, [target], [dense], "copy")
+            self.nodes += target, dense, cut.node([dense], predicate, source.origin)
+            self.copies[device, source, predicate] = target
+        return self.copies[device, source, predicate]

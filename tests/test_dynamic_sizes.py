@@ -1,0 +1,99 @@
+"""Sizes that only the data decides."""
+
+import numpy as np
+import pytest
+
+import mgrt
+from mgrt.ops.primitives.control import dynamic_size
+
+
+def count_up(n):
+    return mgrt.arange(dynamic_size(n)) * 2
+
+
+@pytest.mark.gpu_sample
+def test_a_new_count_compiles_and_plans_nothing(device):
+    function = mgrt.compile(count_up, device=device)
+    function(np.int32(4))
+    before = mgrt.counters()
+    for n in (0, 1, 3, 1000):
+        np.testing.assert_array_equal(function(np.int32(n)), np.arange(n) * 2, strict=True)
+    assert [mgrt.counters()[name] - before[name] for name in ("compilations", "plans")] == [0, 0]
+
+
+def test_operators_follow_a_dynamic_size_down_to_nothing(device):
+    weights = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
+
+    def kept(xp, x):
+        rows = xp.tanh(x[x[:, 0] > 0] @ weights) @ weights
+        return rows - rows.sum(axis=1, keepdims=True), rows.sum(axis=0), x * 2
+
+    function = mgrt.compile(lambda x: kept(mgrt, x), device=device)
+    for count in (40, 1, 0, 7):
+        x = np.abs(np.random.default_rng(count).normal(size=(50, 4))).astype(np.float32)
+        x[count:] *= -1
+        for got, wanted in zip(function(x), kept(np, x), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-4, strict=True)
+
+
+def test_only_dynamic_vars_leave_the_plan_and_none_outlives_its_run():
+    def function(x):
+        y = mgrt.tanh(x @ x) @ x
+        return mgrt.sort(y[y > 0]).sum()
+
+    x, node = np.ones((32, 32), np.float32), mgrt.CompNode("cpu")
+    executable = mgrt.compile(function).executable(x)
+    executable(x)
+    live = node.memory_stats()["live_bytes"]
+    executable(-x), executable(x)
+    assert node.memory_stats()["live_bytes"] <= live
+    assert executable.memory_plan().nbytes >= 2 * x.nbytes
+    assert executable.memory_plan().program.dynamic_slots
+
+
+def test_dynamic_sizes_in_and_around_loops(device):
+    def function(x):
+        positive = x[x > 0]
+        return mgrt.scan(lambda total, at: (total + x[x > at].sum(), total), x[0] * 0, positive)
+
+    function = mgrt.compile(function, device=device)
+    for x, expected in [([1, -5, 2, 3], [8, [0, 5, 8]]), ([0, 0, -1, 0], [0, []])]:
+        assert [each.tolist() for each in function(np.array(x))] == expected
+
+
+def test_what_was_assumed_of_a_size_is_checked_before_it_matters(device):
+    add = mgrt.compile(lambda x: x[x > 0] + x[x < 0], device=device)
+    assert add(np.array([1, -3, 2, -5])).tolist() == [-2, -3]
+    with pytest.raises(mgrt.GraphError, match=r"add: needs .*test_dynamic_sizes") as caught:
+        add(np.array([1, 3, 2, -5]))
+    assert caught.value.operator.primitive.name == "add"
+    third = mgrt.compile(lambda x: x[x > 0][2], device=device)
+    assert third(np.array([1, 2, 3])) == 3
+    with pytest.raises(mgrt.GraphError, match="needs"):
+        third(np.array([1, 2, -3]))
+
+
+def test_bad_counts_raise_and_the_next_run_works():
+    function = mgrt.compile(count_up)
+    with pytest.raises(mgrt.GraphError, match="cannot be negative"):
+        function(np.int64(-1))
+    with pytest.raises(mgrt.OutOfMemoryError):
+        function(np.int64(2**62))
+    assert function(np.int64(2)).tolist() == [0, 2]
+
+
+def test_out_must_fit_a_dynamic_result():
+    function, out = mgrt.compile(count_up), np.zeros(2, np.int64)
+    assert function(np.int64(2), out=out) is out
+    assert out.tolist() == [0, 2]
+    with pytest.raises(mgrt.GraphError, match=r"shape \(3,\)"):
+        function(np.int64(3), out=out)
+
+
+def test_an_explicit_graph_needs_only_the_sizes_that_it_uses():
+    graph = mgrt.Graph()
+    x, y = (graph.input(name, ("n",), mgrt.int64) for name in "xy")
+    ones, _ = mgrt.ones(x[x > 0].shape), y[y > 0]
+    executable = graph.compile([ones])
+    assert [port.name for port in executable.inputs] == ["x"]
+    assert executable(np.array([3, 0, 1]))[0].tolist() == [1, 1]
