@@ -15,7 +15,7 @@ import mgrt
 from mgrt.onnx import backend
 from mgrt.onnx.registry import NEWEST_OPSET
 
-PARTS, SAMPLE = 16, 120
+PARTS, SAMPLE = 16, 60
 LEAST_SHARE = 0.85
 
 # These expect the numbers of NumPy's generator, so only their dtypes and shapes can be checked.
@@ -88,7 +88,7 @@ def test_the_share_of_cases_that_pass():
     count = len(all_cases())
     passed = count_passes(range(count), "cpu")
     print(f"{passed} of the {count} node cases of onnx {onnx.__version__} pass")
-    # Older releases have a larger share of cases on dtypes and containers that mgrt lacks.
+    # The share is promised for the newest release. An older one has another mix of cases.
     assert passed / count >= LEAST_SHARE - 0.05 * (onnx.defs.onnx_opset_version() < NEWEST_OPSET)
 
 

@@ -123,7 +123,8 @@ def test_axes_and_shapes_may_be_inputs():
     executable, before = check(total, *calls), compilations()
     assert executable(axes=[1, 2], x=floats(2, 3, 4))[0].shape == (2, 1, 1)
     assert executable.execute(floats(2, 3, 4), mgrt.asarray([0])).outputs[0].shape == (1, 3, 4)
-    assert compilations() == before
+    assert (compilations(), executable.wait().run_id) == (before, len(calls) + 2)
+    assert executable.static_sources == ("x", "axes")
     with pytest.raises(TypeError, match="expected 2 inputs"):
         executable(floats(2, 3, 4))
     reshape = parse("(float[2, 6] x, int64[2] s) => (float[] y) {y = Reshape(x, s)}")

@@ -56,13 +56,18 @@ def test_the_piper_voice():
 
 
 def test_the_quantized_minilm():
-    """One rounding that falls the other way moves all that follows, so closeness is by angle."""
-    model, reference = load_both(fetch(QUANTIZED_MINILM))
-    for shape in ((1, 16), (2, 7), (3, 33)):
-        inputs = tokens(np.random.default_rng(0), shape)
+    """One rounding that falls the other way moves all that follows, so a few inputs are only close.
+
+    ONNX Runtime differs from itself as much, between its optimisation levels.
+    """
+    (model, reference), errors = load_both(fetch(QUANTIZED_MINILM)), []
+    for seed, shape in enumerate([(1, 16)] * 4 + [(2, 7), (1, 5), (2, 3), (1, 9), (3, 33)]):
+        inputs = tokens(np.random.default_rng(seed), shape)
         (ours,), (theirs,) = model(*inputs), reference(*inputs)
         lengths = np.linalg.norm(ours, axis=-1) * np.linalg.norm(theirs, axis=-1)
         assert ((ours * theirs).sum(-1) / lengths).min() > 0.98
+        errors.append(relative_error([ours], [theirs]))
+    assert np.median(errors) < TOLERANCE
 
 
 def with_random_weights(model):

@@ -7,10 +7,10 @@ value that it takes, as it is for a static argument of `mgrt.compile`.
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,8 @@ from mgrt.onnx.model import Subgraph
 Sources = frozenset[int]
 # A setting's position, dtype, shape and bytes.
 _Value = tuple[int, np.dtype, tuple[int, ...], bytes]
+
+T = TypeVar("T")
 
 _MAX_VALUES = 32
 # After this many values, settings are taken for data if the model can be compiled that way.
@@ -80,54 +82,73 @@ class Specializing(Executable):
 
     def __init__(self, settings: Sequence[int], model: Subgraph, **keywords: Any) -> None:
         super().__init__(model, **keywords)
-        self._settings = settings
+        self._settings, self._runs = settings, 0
         self._compiled_for = lru_cache(_MAX_VALUES)(partial(_specialize, model, keywords))
-        self._general: Executable | None = Executable(model, **keywords)
-        self._latest: Executable | None = None
+        self._latest = self._general = Executable(model, **keywords)
+        self._may_be_data = True
 
     def __call__(self, /, *arguments: Any, out: Any = None, **named: Any) -> tuple[Any, ...]:
         if graph_of((*arguments, *named.values())) is not None:
             return super().__call__(*arguments, out=out, **named)
-        general = self._general
-        if general is not None and self._compiled_for.cache_info().misses >= _PATIENCE:
-            # It fails for axes, which must be known, and for a size that turns out negative.
-            with suppress(GraphError, ModelError):
-                self._latest = general
-                return general(*arguments, out=out, **named)
-            self._general = None
-        return self._choose(arguments, named)(*arguments, out=out, **named)
+        self._runs += 1
+        return self._serve(lambda each: each(*arguments, out=out, **named), arguments, named)
 
     def prepare(self, /, *arguments: Any, **named: Any) -> Plan:
-        return self._choose(arguments, named).prepare(*arguments, **named)
+        return self._serve(lambda each: each.prepare(*arguments, **named), arguments, named)
 
     def memory_plan(self, *shapes: Sequence[int] | float) -> Plan:
-        return self._described().memory_plan(*shapes)
+        return self._latest.memory_plan(*shapes)
+
+    def wait(self) -> Executable:
+        super().wait()
+        self._latest.wait()
+        return self
 
     @property
     def ops(self) -> tuple[str, ...]:
-        return self._described().ops
+        return self._latest.ops
+
+    @property  # type: ignore[misc]
+    def run_id(self) -> int:
+        return self._runs
+
+    @property
+    def prev_exec_time(self) -> float | None:
+        return self._latest.prev_exec_time
+
+    @property
+    def static_sources(self) -> tuple[Any, ...]:
+        settings = (self.inputs[position].name for position in self._settings)
+        return tuple(dict.fromkeys([*super().static_sources, *settings]))
 
     def clear_device_memory(self) -> None:
         self._compiled_for.cache_clear()
-        for executable in filter(None, (self._general, self._latest)):
-            executable.clear_device_memory()
+        self._general.clear_device_memory()
+        self._latest.clear_device_memory()
 
-    def _described(self) -> Executable:
-        executable = self._latest or self._general
-        assert executable is not None
-        return executable
+    def _serve(
+        self, use: Callable[[Executable], T], arguments: Sequence[Any], named: Mapping[str, Any]
+    ) -> T:
+        as_data = self._may_be_data and self._compiled_for.cache_info().misses >= _PATIENCE
+        if as_data:
+            # It fails for axes, which must be known, and for a size that turns out negative.
+            with suppress(GraphError, ModelError):
+                self._latest = self._general
+                return use(self._general)
+        self._latest = chosen = self._compiled_for(tuple(self._values(arguments, named)))
+        result = use(chosen)
+        if as_data:  # only now, since the call itself may have been at fault
+            self._may_be_data = False
+        return result
 
-    def _choose(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> Executable:
-        values = []
+    def _values(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> Iterator[_Value]:
         for position in self._settings:
             port = self.inputs[position]
             given = arguments[position] if position < len(arguments) else named.get(port.name)
             if given is not None:  # else the call fails, with the usual message
                 array = _read(given, port)
                 if known.is_small(array.shape):
-                    values.append((position, array.dtype, array.shape, array.tobytes()))
-        self._latest = chosen = self._compiled_for(tuple(values))
-        return chosen
+                    yield position, array.dtype, array.shape, array.tobytes()
 
 
 def _read(given: Any, port: Port) -> np.ndarray:
