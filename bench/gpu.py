@@ -1,12 +1,20 @@
-"""Race mgrt on a GPU against torch.compile replayed in a hand-captured CUDA graph."""
+"""Race mgrt on a GPU against torch.compile replayed in a hand-captured CUDA graph.
+
+Each piece of work has a process. They all compile at once, and are then timed one after another.
+"""
 
 from __future__ import annotations
 
 import argparse
+import multiprocessing
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,17 +22,28 @@ from cuda.bindings import driver
 from rich.console import Console
 
 import mgrt
-from bench.models import BENCHMARKS, ModelBenchmark, UnavailableError, tokens
+from bench import gpu_networks
+from bench.models import BENCHMARKS
 from bench.peers import onnxruntime_model
-from mgrt.cli.comparison import OURS, Comparison, compare
+from mgrt.cli.comparison import OURS, TOLERANCE, Comparison, relative_error
 from mgrt.cli.programs import PROGRAMS, ArrayProgram
 from mgrt.cli.tables import comparison_table
-from mgrt.cli.timing import Contestant, Schedule
+from mgrt.cli.timing import Contestant, Schedule, race
 
 DEVICE, PEER = "gpu0", "torch.compile + graph"
+ON_DEVICE, ROUND_TRIP, HOST_COST = "device tensors", "NumPy in and out", "host cost, not waited for"
 SCHEDULE = Schedule(turns=3, batches=5, batch_time=0.01, pause=0.0)
-MODELS = ("silero-vad", "ocr-cls", "minilm-16", "minilm-128")
+HALF_TOLERANCE = 1e-2
 COMMON_TOKENS = 2000  # so that a MiniLM whose word table was cut to this length will do
+LARGEST_ROUND_TRIP = 8 << 20  # bytes of arguments; beyond it, only the copies would be timed
+MODELS = {benchmark.name: benchmark for benchmark in BENCHMARKS}
+
+
+class Race(NamedTuple):
+    table: str
+    contestants: dict[str, Contestant]
+    expected: Any
+    tolerance: float = TOLERANCE
 
 
 def programs() -> Iterator[ArrayProgram]:
@@ -35,6 +54,8 @@ def programs() -> Iterator[ArrayProgram]:
     yield named["lstm-cell"]
     yield pendulums._replace(name=f"{pendulums.name}, 4,096", input_shapes=[(4096,), (4096,)])
     yield from (named[name] for name in ("gated-gelu", "matmul-16x384x1536", "matmul-1024"))
+    yield ArrayProgram("add, 64 Mi", lambda xp: lambda x, y: x + y, [], [(1 << 26,)] * 2)
+    yield ArrayProgram("row sums, 64 Mi", lambda xp: lambda x: x.sum(axis=1), [], [(8192, 8192)])
 
 
 class OnDevice:
@@ -67,12 +88,14 @@ def capture(work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
     return replay, results
 
 
-def torch_contestants(program: ArrayProgram) -> tuple[Contestant, Contestant]:
+def torch_contestants(
+    function: Callable[..., Any], arrays: Sequence[np.ndarray], tuned: bool
+) -> tuple[Contestant, Contestant]:
     """On fixed device buffers, and from NumPy to NumPy through pinned ones."""
-    torch.compiler.reset()
-    function = program.function(torch, lambda array: torch.from_numpy(array).cuda())
-    compiled = torch.compile(function, fullgraph=True, dynamic=False)
-    pinned_inputs = [torch.from_numpy(array).pin_memory() for array in program.inputs()]
+    torch.backends.cudnn.benchmark = True
+    mode = "max-autotune-no-cudagraphs" if tuned else None
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, mode=mode)
+    pinned_inputs = [torch.from_numpy(array).pin_memory() for array in arrays]
     inputs = [tensor.cuda() for tensor in pinned_inputs]
 
     def run() -> tuple[torch.Tensor, ...]:
@@ -103,7 +126,7 @@ def torch_contestants(program: ArrayProgram) -> tuple[Contestant, Contestant]:
         replay_with_copies()
         return [staged.copy() for staged in staged_results]
 
-    return Contestant(on_device, ()), Contestant(round_trip, program.inputs())
+    return Contestant(on_device, ()), Contestant(round_trip, tuple(arrays))
 
 
 def with_tensors(contestant: Contestant) -> Contestant:
@@ -120,54 +143,138 @@ def with_tensors(contestant: Contestant) -> Contestant:
     )
 
 
-def race_program(program: ArrayProgram) -> tuple[Comparison, Comparison]:
-    expected = program.function(np)(*program.inputs())
-    ours, (on_device, round_trip) = program.in_mgrt(DEVICE), torch_contestants(program)
-    return (
-        compare(program.name, {OURS: with_tensors(ours), PEER: on_device}, expected, SCHEDULE),
-        compare(program.name, {OURS: ours, PEER: round_trip}, expected, SCHEDULE),
-    )
+def both_ways(
+    ours: Contestant,
+    peer: Callable[..., Any] | None,
+    expected: Any,
+    tolerance: float = TOLERANCE,
+    tuned: bool = False,
+) -> list[Race]:
+    on_device, round_trip = {OURS: with_tensors(ours)}, {OURS: ours}
+    if peer is not None:
+        on_device[PEER], round_trip[PEER] = torch_contestants(peer, ours.arguments, tuned)
+    races = [Race(ON_DEVICE, on_device, expected, tolerance)]
+    if sum(array.nbytes for array in ours.arguments) <= LARGEST_ROUND_TRIP:
+        races.append(Race(ROUND_TRIP, round_trip, expected, tolerance))
+    return races
 
 
-def time_model(benchmark: ModelBenchmark, minilm: Path | None) -> tuple[Comparison, Comparison]:
-    """There is no peer, but the answer is checked against ONNX Runtime's."""
-    inputs, is_minilm = benchmark.inputs(), benchmark.make_inputs is tokens
-    if is_minilm:
-        inputs = (inputs[0] % COMMON_TOKENS, *inputs[1:])
-    path = minilm if is_minilm and minilm else benchmark.source.fetch()
+def array_program(program: ArrayProgram, options: argparse.Namespace) -> list[Race]:
+    peer = program.function(torch, lambda array: torch.from_numpy(array).cuda())
+    return both_ways(program.in_mgrt(DEVICE), peer, program.function(np)(*program.inputs()))
+
+
+def onnx_answer(path: Path, inputs: tuple[np.ndarray, ...]) -> Any:
     reference = onnxruntime_model(path, inputs, threads=1)
-    expected = reference.function(*reference.arguments)
+    return reference.function(*reference.arguments)
+
+
+def model_without_peer(name: str, options: argparse.Namespace) -> list[Race]:
+    path, inputs = MODELS[name].source.fetch(), MODELS[name].inputs()
     ours = Contestant(mgrt.load(path, device=DEVICE), inputs)
-    return (
-        compare(benchmark.name, {OURS: with_tensors(ours)}, expected, SCHEDULE),
-        compare(benchmark.name, {OURS: ours}, expected, SCHEDULE),
-    )
+    return both_ways(ours, None, onnx_answer(path, inputs))
+
+
+def minilm(name: str, dtype: torch.dtype, options: argparse.Namespace) -> list[Race]:
+    path, (ids, *rest) = options.minilm or MODELS[name].source.fetch(), MODELS[name].inputs()
+    inputs, is_half = (ids % COMMON_TOKENS, *rest), dtype == torch.float16
+    model = mgrt.load(gpu_networks.in_float16(path) if is_half else path, device=DEVICE)
+    peer = gpu_networks.torch_minilm(path, dtype, "cuda")
+    tolerance = HALF_TOLERANCE if is_half else TOLERANCE
+    expected = onnx_answer(path, inputs)
+    return both_ways(Contestant(model, inputs), peer, expected, tolerance, options.tuned)
+
+
+def resnet(batch: int, options: argparse.Namespace) -> list[Race]:
+    images = np.random.default_rng(1).standard_normal((batch, 3, 224, 224)).astype(np.float16)
+    expected = gpu_networks.torch_resnet18(torch.float32, "cpu")(images).numpy()
+    ours = Contestant(mgrt.compile(gpu_networks.mgrt_resnet18(), device=DEVICE), (images,))
+    peer = gpu_networks.torch_resnet18(torch.float16, "cuda")
+    return both_ways(ours, peer, expected, HALF_TOLERANCE, options.tuned and batch == 1)
+
+
+def eager_add(options: argparse.Namespace) -> list[Race]:
+    x, wait = np.arange(16, dtype=np.float32), mgrt.CompNode(DEVICE).synchronize
+    contestants = {
+        OURS: Contestant(mgrt.add, (mgrt.asarray(x, device=DEVICE),) * 2, wait),
+        "PyTorch": Contestant(torch.add, (torch.tensor(x).cuda(),) * 2, torch.cuda.synchronize),
+    }
+    if find_spec("cupy"):
+        cupy = import_module("cupy")
+        contestants["CuPy"] = Contestant(cupy.add, (cupy.asarray(x),) * 2, torch.cuda.synchronize)
+    return [Race(HOST_COST, contestants, x + x)]
+
+
+WORK: dict[str, Callable[[argparse.Namespace], list[Race]]] = {
+    **{program.name: partial(array_program, program) for program in programs()},
+    **{name: partial(model_without_peer, name) for name in ("silero-vad", "ocr-cls")},
+    "minilm-16": partial(minilm, "minilm-16", torch.float32),
+    "minilm-128": partial(minilm, "minilm-128", torch.float32),
+    "minilm-128, float16": partial(minilm, "minilm-128", torch.float16),
+    "resnet-18, float16": partial(resnet, 1),
+    "resnet-18, float16, batch 32": partial(resnet, 32),
+    "eager-add": eager_add,
+}
+
+
+def checked_error(each: Race) -> float:
+    """The error in our answer, after checking everyone's."""
+    errors = {}
+    for label, (function, arguments, _) in each.contestants.items():
+        answer = function(*arguments)
+        if label != OURS and each.table == HOST_COST:
+            answer = np.array(answer.tolist())
+        errors[label] = relative_error(answer, each.expected)
+        if not errors[label] < each.tolerance:
+            raise mgrt.Error(f"the answer of {label} has a relative error of {errors[label]:.2g}")
+    return errors[OURS]
+
+
+def measure(name: str, options: argparse.Namespace, ready: Any, turn: Any) -> dict[str, Comparison]:
+    """A row for each table. Nothing is timed until every process has passed the barrier."""
+    try:
+        torch.set_grad_enabled(False)
+        torch.set_num_threads(1)
+        races = WORK[name](options)
+        errors = [checked_error(each) for each in races]
+    finally:
+        ready.wait()
+    with turn:
+        return {
+            each.table: Comparison(name, race(each.contestants, SCHEDULE), error)
+            for each, error in zip(races, errors, strict=True)
+        }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
+    parser.add_argument("only", nargs="*", help="run only the work whose name has one of these")
     parser.add_argument("--minilm", type=Path, metavar="FILE", help="use this copy of MiniLM")
+    parser.add_argument(
+        "--untuned", dest="tuned", action="store_false", help="no max-autotune for the networks"
+    )
     options = parser.parse_args()
+    names = [name for name in WORK if any(part in name for part in options.only or [""])]
+    if not names:
+        parser.error(f"nothing has such a name; choose from: {'; '.join(WORK)}")
     if not torch.cuda.is_available():
         parser.error("this needs a GPU, and a build of PyTorch that can use it")
-    torch.set_grad_enabled(False)
 
-    rows, failed = [], False
-    for benchmark in (*programs(), *(each for each in BENCHMARKS if each.name in MODELS)):
-        try:
-            if isinstance(benchmark, ModelBenchmark):
-                rows.append(time_model(benchmark, options.minilm))
+    rows, context = [], multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
+        shared = options, manager.Barrier(len(names)), manager.Lock()
+        jobs = {name: pool.submit(measure, name, *shared) for name in names}
+        for name, job in jobs.items():
+            if error := job.exception():
+                print(f"{name} failed: {error!r}", file=sys.stderr)
             else:
-                rows.append(race_program(benchmark))
-        except (mgrt.Error, UnavailableError) as error:
-            failed = True
-            print(f"{benchmark.name} failed: {error}", file=sys.stderr)
+                rows.append(job.result())
     console = Console(width=None if sys.stdout.isatty() else 120)
-    for column, heading in enumerate(("device tensors", "NumPy in and out")):
-        console.print(comparison_table(heading, [row[column] for row in rows]))
-    card = mgrt.CompNode(DEVICE).gpu.name
-    print(f"{card}, PyTorch {torch.__version__}. Every call is waited for.")
-    return int(failed)
+    for table in (ON_DEVICE, ROUND_TRIP, HOST_COST):
+        if found := [row[table] for row in rows if table in row]:
+            console.print(comparison_table(table, found))
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}.")
+    return int(len(rows) < len(names))
 
 
 if __name__ == "__main__":

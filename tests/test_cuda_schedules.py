@@ -4,6 +4,7 @@ import re
 from contextlib import contextmanager
 from functools import cache
 
+import ml_dtypes
 import numpy as np
 import pytest
 import standin
@@ -11,9 +12,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import mgrt
 from mgrt.kernel.loops import Nest, Store
-from mgrt.kernel.scalar import FLOAT32, Buffer, load
+from mgrt.kernel.scalar import FLOAT32, Buffer, is_float, load
 
 pytest.importorskip("cuda.bindings")
+
+from cuda.bindings import nvrtc
 
 from mgrt.backends import cuda as backend
 from mgrt.backends.cuda.writer import KernelWriter
@@ -38,8 +41,8 @@ def dense(depth, columns, dtype=np.float32):
     return lambda xp, x, skip: xp.maximum(x @ weights + bias, 0) + skip
 
 
-def convolution(outputs, channels, size, stride=1, groups=1):
-    weights, pad = random(outputs, channels // groups, size, size), size // 2
+def convolution(outputs, channels, size, stride=1, groups=1, dtype=np.float32):
+    weights, pad = random(outputs, channels // groups, size, size, dtype=dtype), size // 2
 
     def function(xp, x):
         if xp is mgrt:
@@ -69,6 +72,57 @@ def gated(xp, x, w):
     """Between the two products lies a kernel that touches only temporaries."""
     hidden = x @ w
     return (hidden[::2] * hidden[1::2]) @ w.T
+
+
+def half(*shape):
+    return random(*shape, dtype=np.float16)
+
+
+def normed_layer(rows, depth, columns, dtype=np.float32, reused=True):
+    """The norm is the product's prologue, and may be read again afterwards."""
+    scale, weights = random(depth, dtype=dtype), random(depth, columns, dtype=dtype)
+
+    def function(xp, x):
+        normed = (mgrt.nn.layer_norm(x, eps=0) if xp is mgrt else standardise(xp, x)) * scale
+        result = xp.tanh(normed @ weights / 64)
+        return xp.concat([result, normed], axis=-1) if reused else result
+
+    return function, random(rows, depth, dtype=dtype)
+
+
+def attention(batch, tokens, heads, depth, dtype=np.float32):
+    """Three projections of one input, and a mask."""
+    size = heads * depth
+    layers = [(random(size, size + n) / 16, random(size + n)) for n in range(3)]
+    layers = [(w[:, :size].astype(dtype), b[:size].astype(dtype) / 4) for w, b in layers]
+
+    def function(xp, x, mask):
+        split = (xp.reshape(x @ w + b, (batch, tokens, heads, depth)) for w, b in layers)
+        q, k, v = (xp.permute_dims(each, (0, 2, 1, 3)) for each in split)
+        return softmax(xp, q @ k.mT / 32 + mask) @ v
+
+    arrays = random(batch, tokens, size, dtype=dtype), random(batch, 1, 1, tokens, dtype=dtype)
+    return function, *arrays
+
+
+def two_inputs(xp, x, y):
+    return xp.tanh((x @ random(24, 64) + y @ random(40, 64)) / 32)
+
+
+def gates(xp, x, y):
+    both = two_inputs(xp, x, y)
+    return both[:, :32] * both[:, 32:]
+
+
+def causal(xp, q, k, v):
+    """nn.attention has float32 weights, so only its first product is on the tensor cores."""
+    if xp is mgrt:
+        return mgrt.nn.attention(q, k, v, causal=True)
+    return softmax(np, np.where(np.tri(q.shape[-2]), q @ k.mT / 4, -np.inf)) @ v
+
+
+def windows(xp, x):
+    return sum(xp.sum(x[n : n + 2], axis=0) for n in range(2))
 
 
 # What the source must contain, the function and its arguments.
@@ -108,6 +162,33 @@ CASES = {
     "convolution-grouped": ("scatter_sums", convolution(6, 9, 3, groups=3), random(1, 9, 7, 5)),
     "convolution-tiled": ("read_tile", convolution(60, 3, 3), random(1, 3, 80, 79)),
     "convolution-depthwise": ("total", convolution(6, 6, 5, groups=6), random(1, 6, 9, 14)),
+    "half-split-depth": ("add_products", *layer(21, 384, 72, np.float16)),
+    "half-odd-sizes": ("add_products", *layer(19, 45, 27, np.float16)),
+    "half-long-depth": ("add_products", *layer(9, 5000, 16, np.float16)),
+    "half-two-warps-across": ("add_products", *layer(120, 64, 1530, np.float16)),
+    "half-large": ("add_products", *layer(1000, 40, 1020, np.float16)),
+    "half-batched": ("add_products", product, half(3, 20, 50), half(3, 50, 12)),
+    "half-convolution": (
+        "add_products",
+        convolution(24, 16, 3, stride=2, dtype=np.float16),
+        half(2, 16, 9, 11),
+    ),
+    "half-few-channels": (
+        "add_products",
+        convolution(64, 3, 7, dtype=np.float16),
+        half(1, 3, 9, 30),
+    ),
+    "bfloat16": ("add_products<true>", *layer(17, 96, 40, ml_dtypes.bfloat16)),
+    "prologue": ("staged", *normed_layer(13, 200, 64)),
+    "prologue-private": ("staged", *normed_layer(3, 50, 32, reused=False)),
+    "prologue-half": ("staged", *normed_layer(37, 128, 80, np.float16)),
+    "prologue-joins-inputs": ("staged", two_inputs, random(1, 24), random(1, 40)),
+    "inlined-product": ("shuffle", gates, random(1, 24), random(1, 40)),
+    "points-wide-windows": ("totals", windows, random(3, 140_000)),
+    "attention-causal": ("staged", causal, half(3, 24, 16), half(3, 24, 16)[::-1], half(3, 24, 8)),
+    "attention": ("staged", *attention(2, 11, 3, 8)),
+    "attention-half": ("staged", *attention(1, 64, 2, 32, np.float16)),
+    "attention-half-odd-sizes": ("staged", *attention(2, 21, 2, 12, np.float16)),
 }
 
 
@@ -140,14 +221,15 @@ def compiled(name):
 
 
 def check(ours, function, arrays):
-    exact = [array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays]
+    exact = [array.astype(np.float64) if is_float(array.dtype) else array for array in arrays]
     expected = function(np, *exact)
     scale = np.max(np.abs(np.asarray(expected, np.float64)))
     for reverse in (False, True):
         with standin.thread_order(reverse):
             result = ours(*arrays)
         assert result.shape == np.shape(expected)
-        np.testing.assert_allclose(result, expected, rtol=0, atol=3e-6 * scale)
+        tolerance = 3 * ml_dtypes.finfo(result.dtype).eps if result.itemsize == 2 else 3e-6
+        np.testing.assert_allclose(result.astype(float), expected, rtol=0, atol=tolerance * scale)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -169,6 +251,7 @@ SYMBOLIC = {
     "column-sums": (total(0), lambda n, m: [(n * 5, m)]),
     "softmax": (softmax, lambda n, m: [(n, m)]),
     "layer": (dense(48, 20), lambda n, m: [(n, 48), (n, 20)]),
+    "prologue": (normed_layer(1, 64, 32)[0], lambda n, m: [(n, 64)]),
     "product": (product, lambda n, m: [(n, m * 9), (m * 9, n + 3)]),
     "convolution": (convolution(30, 4, 3, stride=2), lambda n, m: [(1, 4, n + 2, m + 2)]),
 }
@@ -224,11 +307,47 @@ def test_the_writer_refuses_an_early_load():
         writer.value(value)
 
 
-@pytest.mark.parametrize("capability", [80, 121])
+@pytest.mark.parametrize("capability", [80, 90, max(nvrtc.nvrtcGetSupportedArchs()[1])])
 def test_compiles_for_other_architectures(capability):
-    names = ["points-wide", "softmax", "skinny-several-warps", "tiled-medium"]
+    names = ["points-wide", "prologue", "tiled-medium", "attention-half", "bfloat16"]
     kernels = [kernel for name in names for kernel in compiled(name)[1]]
     assert backend.compile_kernels(kernels, capability).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("name", ["add", "subtract", "multiply", "divide"])
+def test_float16_arithmetic_rounds_as_numpys(name):
+    every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    others = np.array([0, -0.0, np.inf, -np.inf, np.nan, 3, -7, 6e-8, 65504, 1.414, 0.0999], "f2")
+    result = mgrt.compile(getattr(mgrt, name), device="gpu0")(every, others[:, None])
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(every, others[:, None])
+    np.testing.assert_array_equal(result, expected)
+    assert np.array_equal(np.signbit(result[result == 0]), np.signbit(expected[result == 0]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_callers_array_may_start_anywhere(dtype):
+    def function(xp, x):
+        return (x @ random(64, 16, dtype=dtype) + xp.sum(x, axis=1, keepdims=True))[:, :8]
+
+    ours, whole = mgrt.compile(lambda x: function(mgrt, x)), random(16 * 64 + 3, dtype=dtype)
+    on_device = mgrt.asarray(whole, device="gpu0")
+    for start in range(4):
+        part = mgrt.reshape(on_device[start : start + 16 * 64], (16, 64))
+        check(lambda _, part=part: ours(part).numpy(), function, [part.numpy()])
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        ("attention", 2),
+        ("prologue-joins-inputs", 1),
+        ("inlined-product", 1),
+        ("attention-causal", 1),
+    ],
+)
+def test_neighbouring_kernels_are_joined(name, steps):
+    assert len(compiled(name)[1]) == steps
 
 
 @pytest.mark.parametrize("shape", [(3_000_000,), (300_000, 5)])

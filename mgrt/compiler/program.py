@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from importlib import import_module
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from mgrt._core import counters
@@ -16,6 +17,7 @@ from mgrt._core.tensor import Tensor
 from mgrt.backends import Backend
 from mgrt.compiler import cuts, rewrites, spanning
 from mgrt.compiler.cache import cached
+from mgrt.compiler.chaining import ChainingBackend, count_uses, longest_chain
 from mgrt.compiler.cuts import Update
 from mgrt.compiler.dumping import Dump
 from mgrt.compiler.flow import Flow, Node, Traced, flatten
@@ -30,6 +32,7 @@ from mgrt.compiler.lowering import (
     share_placements,
 )
 from mgrt.compiler.memory.steps import reschedule
+from mgrt.compiler.merging import merge_products
 from mgrt.compiler.updates import write_back
 from mgrt.kernel.loops import Nest, Rendered
 from mgrt.kernel.normal_form import canonical, normalize
@@ -86,6 +89,8 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
 
     outside = [placement.buffer for placement in inputs + results[:output_count]]
     outside.append(lowering.status)
+    if options.fusion and options.opt_level > 0:
+        calls = list(_chain(calls, backends, outside))
     steps, constants, temporaries = _number_slots(_compile(calls, backends, dump), outside, node)
     nbytes = [buffer.size * buffer.dtype.itemsize for buffer in temporaries]
     status, first = len(outside) - 1, len(outside) + len(constants)
@@ -111,6 +116,8 @@ def _simplify(flow: Flow, backends: Iterable[Backend], level: int) -> None:
         fold_constants(flow)
     if level > 1:
         rewrites.apply_rewrites(flow, rewrites.SIMPLIFICATIONS)
+        if all(isinstance(backend, ChainingBackend) for backend in backends):
+            merge_products(flow)
         fold_constants(flow)
     if any(backend.copies_padding for backend in backends):
         rewrites.apply_rewrites(flow, [rewrites.copy_padding])
@@ -159,6 +166,31 @@ def _lower(
             device = groups[position].stored[0].device or home
         for part in backends[device].prepare(normalize(nest)):
             yield _Launch(name, part, operators, device)
+
+
+def _chain(
+    calls: list[_Launch | _Step], backends: dict[CompNode, Backend], outside: list[Buffer]
+) -> Iterator[_Launch | _Step]:
+    """Join the launches that their back end will run as one kernel."""
+    named = (call.buffers if isinstance(call, _Step) else call.nest.buffers for call in calls)
+    uses, position = count_uses([outside, *named]), 0
+    while position < len(calls):
+        call, length = calls[position], 1
+        if isinstance(call, _Launch) and isinstance(own := backends[call.device], ChainingBackend):
+            run = _launches_on(call.device, calls[position : position + own.longest_chain])
+            if joined := longest_chain([each.nest for each in run], own, uses):
+                length = len(joined.links)
+                name = "+".join(each.name for each in run[:length])
+                operators = dict.fromkeys(op for each in run[:length] for op in each.operators)
+                call = _Launch(name, joined, tuple(operators), call.device)
+        yield call
+        position += length
+
+
+def _launches_on(device: CompNode, calls: list[_Launch | _Step]) -> list[_Launch]:
+    """The calls before the first that is not a launch on a device."""
+    launches = takewhile(lambda call: isinstance(call, _Launch) and call.device is device, calls)
+    return [call for call in launches if isinstance(call, _Launch)]
 
 
 def _compile(

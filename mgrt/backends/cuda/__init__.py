@@ -7,25 +7,39 @@ what, and follows from the nest's structure:
 |---|---|
 | no reduction, or short ones | `points`: a thread for each point |
 | other reductions | `rows`: a group of threads for each row |
-| a product with few outputs | `skinny`: a group's lanes split the sum of a small tile |
+| a product of half types | `tensor_cores`: a warp multiplies fragments |
+| another product with few outputs | `skinny`: a group's lanes split the sum of a small tile |
 | a product with many | `tiled`: a block stages both operands in shared memory |
 | sequential statements | `procedures`: a thread for each point |
 
-Before that, `splitting` cuts up the nests that would leave most of the device idle.
+Before that, `splitting` cuts up the nests that would leave most of the device idle. A chain
+of nests is one kernel if `inlining`, `prologues` or `attention` has a plan for it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from mgrt._core.cuda import nvrtc
 from mgrt._core.cuda.driver import Module
 from mgrt._core.cuda.node import CudaNode
 from mgrt._core.node import Kernel
-from mgrt.backends.cuda import points, procedures, rows, skinny, tiled
+from mgrt.backends.cuda import (
+    attention,
+    inlining,
+    points,
+    procedures,
+    prologues,
+    rows,
+    skinny,
+    tensor_cores,
+    tiled,
+)
 from mgrt.backends.cuda.products import find_product, pack_weights
 from mgrt.backends.cuda.splitting import split
+from mgrt.kernel.chains import Chain
 from mgrt.kernel.loops import ENTRY, Nest, Rendered
 from mgrt.kernel.procedures import expand, statements
 
@@ -34,26 +48,46 @@ PRELUDE = Path(__file__).with_name("prelude.cuh").read_text()
 
 class CudaBackend:
     copies_padding = False
+    longest_chain = 3
 
     def __init__(self, node: CudaNode) -> None:
         self.gpu = node.gpu
-        settings = (self.gpu.capability, nvrtc.version(), nvrtc.OPTIONS)
+        self.has_tensor_cores = self.gpu.capability >= 80
+        settings = (self.gpu.capability, nvrtc.version(), nvrtc.options())
         self.fingerprint = f"cuda {settings}\n{nvrtc.INTRINSICS}{PRELUDE}"
 
     def prepare(self, nest: Nest) -> list[Nest]:
         return [part for step in expand(nest) for part in split(pack_weights(step))]
 
+    def can_render(self, chain: Chain) -> bool:
+        return self._plan(chain) is not None
+
+    def _plan(self, chain: Chain) -> Callable[[], Rendered] | None:
+        processors = self.gpu.multiprocessors
+        if (nest := inlining.inline(chain)) and (shared := rows.plan(nest, processors)):
+            return partial(rows.render, chain, nest, shared)
+        if len(chain.links) == 2:
+            return prologues.plan(chain, processors, self.has_tensor_cores)
+        plan = attention.plan(chain, self.has_tensor_cores)
+        return plan and partial(attention.render, chain, plan)
+
     def render(self, nest: Nest) -> Rendered:
+        if isinstance(nest, Chain):
+            render = self._plan(nest)
+            assert render is not None
+            return render()
         if (body := statements(nest)) is not None:
             return procedures.render(nest, body)
         processors = self.gpu.multiprocessors
         if product := find_product(nest):
+            if self.has_tensor_cores and tensor_cores.suits(product):
+                return tensor_cores.render(nest, product, tensor_cores.choose(product, processors))
             if skinny.suits(product) and not tiled.fills(product, processors):
-                return skinny.render(product, processors)
+                return skinny.render(nest, product, skinny.choose(product, processors))
             if product.rows:
                 return tiled.render(product, processors)
         if plan := rows.plan(nest, processors):
-            return rows.render(nest, plan)
+            return rows.render(nest, nest, plan)
         return points.render(nest, processors)
 
     def build(self, kernels: Sequence[Rendered]) -> bytes:

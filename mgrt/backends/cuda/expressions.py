@@ -10,7 +10,7 @@ import numpy as np
 
 from mgrt._core.sizes import Expr, nonnegative
 from mgrt.kernel import Dim
-from mgrt.kernel.scalar import BOOL, FLOAT16, FLOAT32, Scalar, is_float, is_half
+from mgrt.kernel.scalar import BOOL, FLOAT16, FLOAT32, Scalar, const, is_float, is_half
 
 ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
 OPERATORS = {"div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^", "shr": ">>"}
@@ -68,6 +68,26 @@ def operation(node: Scalar, args: Sequence[str]) -> str:
     if FLOAT16 in (dtype, node.args[0].dtype):
         return f"{'float_to_half' if dtype == FLOAT16 else 'half_to_float'}({args[0]})"
     return args[0]
+
+
+def on_float16(node: Scalar) -> tuple[str, list[Scalar]] | None:
+    """A cheaper function with exactly the node's value, and its arguments, if those are float16.
+
+    float32 has more than twice the digits, so rounding through it is the same as rounding once.
+    """
+    if node.op == "convert" and node.dtype == FLOAT16 and node.args[0].op in ("add", "sub", "mul"):
+        node = node.args[0]
+    elif node.op != "div":
+        return None
+    halves = [half for half in map(_as_float16, node.args) if half is not None]
+    return (f"half_{node.op}", halves) if len(halves) == 2 and node.dtype == FLOAT32 else None
+
+
+def _as_float16(node: Scalar) -> Scalar | None:
+    if node.op == "const":
+        narrow = const(node.number, FLOAT16)
+        return narrow if narrow.number == node.number else None
+    return node.args[0] if node.op == "convert" and node.args[0].dtype == FLOAT16 else None
 
 
 def index(dim: Dim, names: Mapping[Expr, str]) -> str:

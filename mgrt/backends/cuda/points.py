@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from mgrt._core.sizes import ceil_div, extent_of
-from mgrt.backends.cuda.expressions import memory_type
 from mgrt.backends.cuda.writer import VECTOR, KernelWriter, is_wide, is_wide_load, span
 from mgrt.kernel.loops import Nest, Rendered
 
 THREADS = 128
 RESIDENT_THREADS = 2048  # on a multiprocessor
-MOST_REPEATED = 64  # operations; a longer body is not waiting for memory
+MANY_WINDOWS = 1024  # on a multiprocessor; with more, a thread takes four
+MOST_REPEATED = 128  # operations; a longer body is not waiting for memory
 
 
 def render(nest: Nest, processors: int) -> Rendered:
     points = span(nest.axes)
-    may_be_large = not isinstance(points, int) or points >= processors * RESIDENT_THREADS
-    if nest.reductions or len(nest.nodes) > MOST_REPEATED or not may_be_large:
+    least = processors * (MANY_WINDOWS if nest.reductions else RESIDENT_THREADS)
+    if len(nest.nodes) > MOST_REPEATED or (isinstance(points, int) and points < least):
         return _spread(nest, 1)
+    if nest.reductions:
+        is_worth_it = isinstance(points, int) and _is_all_wide(nest)
+        return _wide(nest) if is_worth_it else _spread(nest, 1)
     return _wide(nest) if _is_all_wide(nest) else _spread(nest, VECTOR)
 
 
@@ -25,7 +28,7 @@ def _is_all_wide(nest: Nest) -> bool:
     loads = (node for node in nest.nodes if node.op == "load" and axis in node.axes)
     return (
         extent_of(axis) % VECTOR == 0
-        and all(is_wide(store.buffer, store.position, axis) for store in nest.stores)
+        and all(is_wide(store.position, axis) for store in nest.stores)
         and all(is_wide_load(load, axis) for load in loads)
     )
 
@@ -38,7 +41,7 @@ def _spread(nest: Nest, repeats: int) -> Rendered:
     with out.when(out.below(first, points, THREADS)):
         if repeats == 1:
             out.bind(nest.axes, first)
-            out.store_point()
+            out.store_point(nest.stores)
         else:
             _repeat(out, first, repeats)
     return out.finish(ceil_div(points, per_block), THREADS)
@@ -69,13 +72,5 @@ def _wide(nest: Nest) -> Rendered:
     first = out.let("first", f"(Index)blockIdx.x * {per_block} + threadIdx.x * {VECTOR}")
     with out.when(out.below(first, points, per_block)):
         out.bind(nest.axes, first)
-        results = [
-            out.let("result", "{}", f"Vector<{memory_type(store.buffer.dtype)}, {VECTOR}>")
-            for store in nest.stores
-        ]
-        with out.across_vector(nest.axes[-1], [store.value for store in nest.stores]) as step:
-            for store, result in zip(nest.stores, results, strict=True):
-                out.line(f"{result}.at[{step}] = {out.value(store.value)};")
-        for store, result in zip(nest.stores, results, strict=True):
-            out.store_vector(store, result)
+        out.store_points(nest.stores, nest.axes, VECTOR, {})
     return out.finish(ceil_div(points, per_block), THREADS)

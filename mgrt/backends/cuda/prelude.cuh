@@ -20,6 +20,15 @@ template <class To, class From> DEVICE To bitcast(From value) {
     return result;
 }
 
+// The float32 quotient, with no branch. One correction rounds it correctly, as the operands have so
+// few digits; where that is not needed or not a number, the estimate is already right.
+DEVICE float half_div(u16 numerator, u16 denominator) {
+    const float a = half_to_float(numerator), b = half_to_float(denominator);
+    const float inverse = rough_reciprocal(b), estimate = a * inverse;
+    const float rest = fmaf(-estimate, b, a), corrected = fmaf(rest, inverse, estimate);
+    return fabsf(rest) > 0 ? corrected : estimate;
+}
+
 // Indices. Only an array with no elements divides by zero, and then the quotient is never used.
 
 template <class Index> DEVICE Index larger(Index a, Index b) { return a > b ? a : b; }
@@ -56,12 +65,31 @@ struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Vector {
     T at[WIDTH];
 };
 
-template <int WIDTH, class T> DEVICE Vector<T, WIDTH> load_vector(const T* address) {
-    return *as_aligned<const Vector<T, WIDTH>>(address);
+// A caller's array may start anywhere, which only the kernel can see.
+DEVICE bool is_aligned(const void* buffer) { return (u64)buffer % 16 == 0; }
+
+template <int WIDTH, class T> DEVICE Vector<T, WIDTH> load_vector(const T* address, bool aligned) {
+    // The compiler splits a load of small elements if they are used far apart, but not a word's.
+    if constexpr (sizeof(T) < 4 && sizeof(T) * WIDTH == 8) {
+        if (aligned) return bitcast<Vector<T, WIDTH>>(*as_aligned<const u64>(address));
+    }
+    if (aligned) return *as_aligned<const Vector<T, WIDTH>>(address);
+    Vector<T, WIDTH> value;
+    UNROLL for (int i = 0; i < WIDTH; i++) value.at[i] = address[i];
+    return value;
 }
 
-template <int WIDTH, class T> DEVICE void store_vector(T* address, Vector<T, WIDTH> value) {
-    *as_aligned<Vector<T, WIDTH>>(address) = value;
+template <int WIDTH, class T>
+DEVICE void store_vector(Vector<T, WIDTH> value, T* address, bool aligned) {
+    if (aligned) {
+        *as_aligned<Vector<T, WIDTH>>(address) = value;
+    } else {
+        UNROLL for (int i = 0; i < WIDTH; i++) address[i] = value.at[i];
+    }
+}
+
+template <int WIDTH, class T> DEVICE void add_vector(T (&sums)[WIDTH], Vector<T, WIDTH> terms) {
+    UNROLL for (int i = 0; i < WIDTH; i++) sums[i] += terms.at[i];
 }
 
 template <class T> DEVICE T shuffle(T value, int distance) {
@@ -115,7 +143,42 @@ template <int SIDE, int COUNT, class T>
 DEVICE void read_tile(T (&items)[COUNT], const T* side, int thread) {
     constexpr int RUN = COUNT < 4 ? COUNT : 4;
     UNROLL for (int i = 0; i < COUNT; i += RUN) {
-        const Vector<T, RUN> run = load_vector<RUN>(side + tile_offset<COUNT, SIDE>(thread, i));
+        const auto run = load_vector<RUN>(side + tile_offset<COUNT, SIDE>(thread, i), true);
         UNROLL for (int j = 0; j < RUN; j++) items[i + j] = run.at[j];
+    }
+}
+
+// Tensor cores. A warp multiplies 16 rows by 16 columns over 32 terms. Lane 4g + t brings terms 8t
+// to 8t + 7 of rows g and g + 8, and of two columns; the order of the terms does not matter, as
+// both sides have the same. It gets four neighbouring sums of each of its rows, from column 4t.
+
+using Fragment = Vector<u32, 4>;
+
+DEVICE Fragment load_fragment(const u16* address, bool aligned) {
+    if (aligned) return *as_aligned<const Fragment>(address);
+    return bitcast<Fragment>(load_vector<8>(address, false));
+}
+
+// Which row and which column of the 16 a lane brings as its first (0) or second (1).
+DEVICE int fragment_row(int which) { return which * 8 + threadIdx.x % 32 / 4; }
+DEVICE int fragment_column(int which) {
+    return threadIdx.x % 32 / 8 * 4 + which * 2 + threadIdx.x / 4 % 2;
+}
+
+template <bool BFLOAT, int ROWS, int COLUMNS>
+DEVICE void add_products(
+    float (&sums)[ROWS][COLUMNS][4],
+    const Fragment (&left)[ROWS],
+    const Fragment (&right)[COLUMNS * 2]
+) {
+    UNROLL for (int k = 0; k < 4; k += 2) {
+        UNROLL for (int i = 0; i < ROWS; i += 2) {
+            UNROLL for (int j = 0; j < COLUMNS * 2; j++) {
+                const Fragment top = left[i], bottom = left[i + 1];
+                const u32 a[] = {top.at[k], bottom.at[k], top.at[k + 1], bottom.at[k + 1]};
+                const u32 b[] = {right[j].at[k], right[j].at[k + 1]};
+                mma<BFLOAT>(&sums[i][j / 2][j % 2 * 2], &sums[i + 1][j / 2][j % 2 * 2], a, b);
+            }
+        }
     }
 }

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
+from mgrt._core.graph import Constant
 from mgrt._core.sizes import Expr, extent_of, symbols_of
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import Nest, factors, row_major, stride
 from mgrt.kernel.normal_form import normalize
-from mgrt.kernel.packing import is_packable_now, pack
-from mgrt.kernel.scalar import Scalar
+from mgrt.kernel.packing import is_packable_now, pack, strided_view
+from mgrt.kernel.scalar import Buffer, Scalar
 
 Axes = tuple[Expr, ...]
+HALVES_IN_A_VECTOR = 8
 
 
 class Factor(NamedTuple):
@@ -96,7 +101,28 @@ def pack_weights(nest: Nest) -> Nest:
     else:
         return nest
     axes = [axis for axis in order if axis in weights.axes]
+    is_ragged = scalar.is_half(weights.dtype) and extent_of(depth[-1]) % HALVES_IN_A_VECTOR != 0
+    if product and is_ragged and weights.axes.issuperset(depth):
+        return _pad_depth(nest, weights, axes, len(axes) - len(depth))
     if weights.attribute.position == row_major(axes, [extent_of(axis) for axis in axes]):
         return nest
     (packed,) = pack(nest, weights, [(axis,) for axis in axes])
     return normalize(packed)
+
+
+def _pad_depth(nest: Nest, weights: Scalar, axes: Sequence[Expr], outer: int) -> Nest:
+    """Pack weights with zeros after the depth, which starts at axis `outer`, to whole vectors."""
+    source, view, view_key = strided_view(weights, axes)
+    length = prod(view.shape[outer:])
+    pitch, key = length + -length % HALVES_IN_A_VECTOR, (view_key, "padded depth", outer)
+    if key not in source.derived:
+        padded = np.zeros((view.size // length, pitch), view.dtype)
+        padded[:, :length] = view.reshape(-1, length)
+        source.derived[key] = Constant(padded)
+    constant = source.derived[key]
+    position = row_major(axes[:outer], view.shape[:outer]) * pitch
+    position += row_major(axes[outer:], view.shape[outer:])
+    packed = scalar.load(
+        Buffer(weights.dtype, constant.array.size, constant, padded=True), position
+    )
+    return normalize(nest.rewrite(replace=lambda node: packed if node is weights else node))

@@ -10,7 +10,9 @@ from math import ceil, inf
 from typing import NamedTuple
 
 from mgrt._core.sizes import Expr, ceil_div
-from mgrt.backends.cuda.writer import WARP, KernelWriter, cost, span
+from mgrt.backends.cuda.expressions import all_of
+from mgrt.backends.cuda.finishing import Finish
+from mgrt.backends.cuda.writer import WARP, KernelWriter, power_of_two, span, vector_width
 from mgrt.kernel import scalar
 from mgrt.kernel.loops import Nest, Rendered, stride, typical
 from mgrt.kernel.scalar import Scalar
@@ -32,10 +34,6 @@ class Plan(NamedTuple):
     @property
     def group(self) -> int:
         return self.lanes * self.abreast
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
 
 
 def row_axes(nest: Nest) -> tuple[Expr, ...]:
@@ -90,31 +88,71 @@ def _step(reduction: Scalar, axis: Expr) -> float:
     return stride(widest.attribute.position, axis) or inf
 
 
-def render(nest: Nest, plan: Plan) -> Rendered:
-    out = KernelWriter(nest)
+def render(kernel: Nest, nest: Nest, plan: Plan) -> Rendered:
+    """`kernel` gives the arguments: it is the nest itself, or a chain that does the same."""
+    out = KernelWriter(kernel)
     threads = max(plan.group, SMALLEST_BLOCK) if plan.group <= WARP else plan.group
     rows, per_block = span(plan.axes), threads // plan.lanes
-    columns = [axis for axis in nest.axes if axis not in plan.axes]
     within = f"threadIdx.x / {plan.group} * {plan.abreast} + threadIdx.x % {plan.abreast}"
     row = out.let("row", f"(Index)blockIdx.x * {per_block} + {within}")
-    lane = out.let("lane", f"threadIdx.x / {plan.abreast} % {plan.lanes}")
-    # Threads past the last row stay, because shuffles and barriers need them.
-    is_live = out.below(row, rows, per_block)
-    out.bind(plan.axes, row)
+    work = Row(out, nest, plan, out.clamped(row, rows, per_block), out.below(row, rows, per_block))
     out.await_inputs()
-
-    for node in _shared_reductions(nest, plan.axes):
-        total = out.identity(node)
-        with out.when(is_live):
-            out.accumulate(node, total, lane, plan.lanes)
-        _combine_lanes(out, node, total, plan)
-        out.known[node] = total
-
-    body = scalar.walk((store.value for store in nest.stores), out.known)
-    with out.when(is_live), out.shared_loop(span(columns), lane, plan.lanes, cost(body)) as column:
-        out.bind(columns, column)
-        out.store_point()
+    work.run()
     return out.finish(ceil_div(rows, per_block), threads)
+
+
+class Row:
+    """A thread's part in one row. Making it loads constants, so do that before the wait.
+
+    Threads past the last row repeat it and store nothing, as shuffles and barriers need them.
+    """
+
+    def __init__(self, out: KernelWriter, nest: Nest, plan: Plan, row: str, is_live: str) -> None:
+        self.out, self.nest, self.plan, self.row = out, nest, plan, row
+        self.lane = out.let("lane", f"threadIdx.x / {plan.abreast} % {plan.lanes}")
+        columns = [axis for axis in nest.axes if axis not in plan.axes]
+        width = vector_width(columns, (store.value for store in nest.stores), plan.lanes)
+        length, step = span(columns), plan.lanes * width
+
+        def move(turn: str) -> str:
+            column = out.let("column", f"{turn} * {step} + {self.lane} * {width}")
+            out.bind(plan.axes, row)
+            out.bind(columns, out.clamped(column, length, step, width))
+            return all_of([is_live, out.below(column, length, step)])
+
+        self.finish = Finish(out, nest.stores, columns, width, ceil_div(length, step), move)
+
+    def run(self) -> None:
+        out, plan = self.out, self.plan
+        with out.block(""):
+            self.finish.load_inputs()
+            out.bind(plan.axes, self.row)
+            totals: dict[Scalar, str] = {}
+            for wave in _waves(_shared_reductions(self.nest, plan.axes)):
+                totals |= {node: out.identity(node) for node in wave}
+                for node in wave:
+                    out.accumulate(node, totals[node], self.lane, plan.lanes)
+                for node in wave:
+                    _combine_lanes(out, node, totals[node], plan)
+                out.known.update(totals)
+            # What else depends on the row alone is computed once as well.
+            values = (store.value for store in self.nest.stores)
+            for node in scalar.walk(values, out.known, into_reductions=False):
+                if node.axes.issubset(plan.axes):
+                    totals[node] = out.value(node)
+            with self.finish.turns() as turn:
+                out.known.update(totals)
+                self.finish.store(turn, {})
+
+
+def _waves(reductions: list[Scalar]) -> list[list[Scalar]]:
+    """Runs of reductions that do not need one another, whose loads can be in flight together."""
+    waves: list[list[Scalar]] = [[]]
+    for node in reductions:
+        if not set(waves[-1]).isdisjoint(scalar.walk(node.args)):
+            waves.append([])
+        waves[-1].append(node)
+    return waves
 
 
 def _combine_lanes(out: KernelWriter, node: Scalar, total: str, plan: Plan) -> None:

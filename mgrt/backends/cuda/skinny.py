@@ -12,10 +12,10 @@ from typing import NamedTuple
 from mgrt._core.sizes import ceil_div, extent_of
 from mgrt.backends.cuda.expressions import all_of, value_type
 from mgrt.backends.cuda.products import Axes, Factor, Product
-from mgrt.backends.cuda.rows import power_of_two
-from mgrt.backends.cuda.writer import VECTOR, WARP, KernelWriter, span
-from mgrt.kernel import scalar
-from mgrt.kernel.loops import Rendered, typical
+from mgrt.backends.cuda.staging import Prologue
+from mgrt.backends.cuda.writer import VECTOR, WARP, KernelWriter, power_of_two, span
+from mgrt.kernel import Dim, scalar
+from mgrt.kernel.loops import Nest, Rendered, typical
 
 WARPS = 8  # in a block
 TILES = ((1, 1), (1, 2), (2, 2), (2, 4), (4, 4), (4, 8))
@@ -31,6 +31,25 @@ class Shape(NamedTuple):
     lanes: int  # in a group: a power of two, or whole warps
     width: int  # neighbouring terms that a lane takes
     steps: int  # times that it does so
+    paired: int  # tiles of rows that neighbouring groups take
+
+    @property
+    def height(self) -> int:
+        return self.rows * self.paired
+
+    @property
+    def groups(self) -> int:
+        """How many a block has."""
+        return WARPS * WARP // self.lanes
+
+    @property
+    def threads(self) -> int:
+        return self.groups * self.lanes
+
+    def grid(self, product: Product) -> list[Dim]:
+        rows, columns = span(product.rows), span(product.columns)
+        tiles = [ceil_div(rows, self.height), ceil_div(columns, self.columns)]
+        return [span(product.batch), *tiles, self.paired]
 
     @property
     def outputs(self) -> int:
@@ -54,7 +73,7 @@ def suits(product: Product) -> bool:
     return bool(product.rows) or product.right.runs_along(product.depth, product.columns)
 
 
-def _choose(product: Product, processors: int) -> Shape:
+def choose(product: Product, processors: int) -> Shape:
     """The smallest tile, and then the most lanes, with which one wave of blocks does it all."""
     batch, rows, columns, depth = (
         typical(span(axes))
@@ -69,25 +88,26 @@ def _choose(product: Product, processors: int) -> Shape:
         steps = ceil(depth / (lanes * width))
         fitting = max(WEIGHT_BYTES // (steps * width * product.sum.dtype.itemsize), 1)
         breadth = min(breadth, power_of_two(columns), power_of_two(fitting + 1) // 2)
-        shape = Shape(min(height, power_of_two(rows)), breadth, lanes, width, steps)
+        height = min(height, power_of_two(rows))
+        shape = Shape(height, breadth, lanes, width, steps, PAIRED_TILES if rows > height else 1)
         groups = batch * ceil(rows / shape.rows) * ceil(columns / shape.columns)
-        if groups <= (WARPS * WARP // lanes) * processors * 1.1:
+        if groups <= shape.groups * processors * 1.1:
             break
     return shape
 
 
-def render(product: Product, processors: int) -> Rendered:
-    shape = _choose(product, processors)
-    out = KernelWriter(product.nest)
+def keeps_rows_together(product: Product, shape: Shape, processors: int) -> bool:
+    """Whether all the groups of each block have the same rows, in about one wave of blocks."""
+    batch, down, across, paired = shape.grid(product)
+    blocks = typical(batch * down * across * paired) / shape.groups
+    return across * paired % shape.groups == 0 and blocks <= 2 * processors
+
+
+def render(nest: Nest, product: Product, shape: Shape, first: Nest | None = None) -> Rendered:
+    """`nest` is the product's own, or a chain in which `first` makes the rows of its left side."""
+    out, grid, paired = KernelWriter(nest), shape.grid(product), shape.paired
     rows, columns = span(product.rows), span(product.columns)
-    paired = PAIRED_TILES if typical(rows) > shape.rows else 1
-    grid = [
-        span(product.batch),
-        ceil_div(rows, shape.rows * paired),
-        ceil_div(columns, shape.columns),
-        paired,
-    ]
-    groups, per_block = grid[0] * grid[1] * grid[2] * paired, WARPS * WARP // shape.lanes
+    groups, per_block = grid[0] * grid[1] * grid[2] * paired, shape.groups
 
     lane = out.let("lane", f"threadIdx.x % {shape.lanes}")
     group = out.let("group", f"(Index)blockIdx.x * {per_block} + threadIdx.x / {shape.lanes}")
@@ -122,17 +142,21 @@ def render(product: Product, processors: int) -> Rendered:
         return terms
 
     early = bool(product.right.load.attribute.buffer.constant)
+    top = f"{pair} * {shape.height}"
+    prologue = first and Prologue(out, first, product, batch, top, shape.height, shape.threads)
     is_stored = bind_output("0")
     if not early:
         out.await_inputs()
     right = fetch(product.right, product.columns, first_column, shape.columns, shape.columns)
     if shape.kept == 1:
-        _prefetch_epilogue(out, is_stored, constants_only=early)
+        _prefetch_epilogue(out, product, is_stored, constants_only=True)
     if early:
         out.await_inputs()
+    if prologue:
+        prologue.run(is_keeper=f"blockIdx.x % {out.index(grid[2] * paired // per_block)} == 0")
     left = fetch(product.left, product.rows, first_row, shape.rows, shape.rows * paired)
     if shape.kept == 1:
-        _prefetch_epilogue(out, is_stored, constants_only=False)
+        _prefetch_epilogue(out, product, is_stored, constants_only=False)
 
     sums = _multiply(out, product, shape, left, right, lane)
     with (
@@ -140,8 +164,8 @@ def render(product: Product, processors: int) -> Rendered:
         out.when(is_stored if shape.kept == 1 else bind_output(turn)),
     ):
         out.known[product.sum] = f"{sums}[{turn}]"
-        out.store_point()
-    return out.finish(ceil_div(groups, per_block), per_block * shape.lanes)
+        out.store_point(product.nest.stores)
+    return out.finish(ceil_div(groups, per_block), shape.threads)
 
 
 def _fetch_terms(
@@ -152,17 +176,16 @@ def _fetch_terms(
         position = out.let("at", f"({step} * {shape.lanes} + {lane}) * {shape.width}")
         with out.when(out.below(position, span(product.depth), shape.lanes * shape.width)):
             out.bind(product.depth, position)
-            if shape.width == 1:
-                out.line(f"{target.format(step)} = {out.value(side.value)};")
-                return
-            with out.across_vector(product.depth[-1], [side.value]) as within:
-                term = f"{step} * {VECTOR} + {within}"
+            with out.across_vector(product.depth, [side.value], shape.width) as within:
+                term = f"{step} * {shape.width} + {within}"
                 out.line(f"{target.format(term)} = {out.value(side.value)};")
 
 
-def _prefetch_epilogue(out: KernelWriter, is_stored: str, constants_only: bool) -> None:
+def _prefetch_epilogue(
+    out: KernelWriter, product: Product, is_stored: str, constants_only: bool
+) -> None:
     """Load biases and residuals now, so that their latency passes with that of the factors."""
-    values = (store.value for store in out.nest.stores)
+    values = (store.value for store in product.nest.stores)
     for node in scalar.walk(values, out.known, into_reductions=False):
         if (
             node.op != "load"

@@ -8,15 +8,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mgrt._core.sizes import ceil_div
+from mgrt._core.sizes import ceil_div, extent_of
+from mgrt.backends.cuda.expressions import all_of
+from mgrt.backends.cuda.finishing import Finish
 from mgrt.backends.cuda.products import Axes, Factor, Product
-from mgrt.backends.cuda.writer import VECTOR, KernelWriter, span
+from mgrt.backends.cuda.writer import VECTOR, KernelWriter, is_wide_load, span
 from mgrt.kernel.loops import Rendered, typical
 
 THREADS = 256
 SLAB = 16
 SUM_BLOCK = 512  # terms after which the running sums are moved into totals
-MOST_UNROLLED_OUTPUTS = 16
 
 
 class Tile(NamedTuple):
@@ -37,7 +38,7 @@ class Tile(NamedTuple):
         return count >= 0.7 * processors and useful >= 0.7
 
 
-LARGE, SMALL = Tile(128, 128, 8, 8), Tile(32, 32, 2, 2)
+LARGE, SMALL = (Tile(128, 128, 8, 8), Tile(128, 64, 8, 4)), Tile(32, 32, 2, 2)
 MEDIUM = (Tile(64, 64, 4, 4), Tile(128, 32, 4, 4))
 
 
@@ -46,7 +47,7 @@ def fills(product: Product, processors: int) -> bool:
 
 
 def _choose(product: Product, processors: int) -> Tile:
-    tiles = (LARGE, *MEDIUM) if product.sum.dtype.itemsize <= 4 else MEDIUM
+    tiles = (*LARGE, *MEDIUM) if product.sum.dtype.itemsize <= 4 else MEDIUM
     # Sizes that are not known may be far above the typical ones, where small tiles cost most.
     unknown = not any(isinstance(span(axes), int) for axes in (product.rows, product.columns))
     fallback = MEDIUM[0] if unknown else SMALL
@@ -61,37 +62,56 @@ class _Side:
     ) -> None:
         self.out, self.depth, self.factor = out, product.depth, factor
         self.axes, self.first, self.size = axes, first, size
-        self.turns = size * SLAB // THREADS
-        self.fetched = out.array("fetched", product.sum.dtype, self.turns)
+        self.by_depth = factor.runs_along(self.depth, axes)
+        # Neighbouring threads, and the elements of one access, take what is adjacent in memory.
+        self.inner = self.depth if self.by_depth else axes
+        is_wide = extent_of(self.inner[-1]) % VECTOR == 0 and is_wide_load(
+            factor.load, self.inner[-1]
+        )
+        self.width = VECTOR if is_wide and size * SLAB >= THREADS * VECTOR else 1
+        self.turns = size * SLAB // (THREADS * self.width)
+        dtype = product.sum.dtype
+        self.fetched = out.array("fetched", dtype, self.turns, self.width)
         # The padding spreads a column over the banks, and keeps the rows aligned.
-        self.slab = out.array("slab", product.sum.dtype, SLAB, size + VECTOR, shared=True)
+        self.slabs = out.array("slabs", dtype, 2, SLAB, size + VECTOR, shared=True)
 
     def _place(self, turn: str) -> tuple[str, str]:
-        """The term and the item that a thread moves; neighbours take what is adjacent in memory."""
-        flat = f"({turn} * {THREADS} + (int)threadIdx.x)"
-        if self.factor.runs_along(self.depth, self.axes):
+        """The first term and the first item that a thread moves."""
+        flat = f"({turn} * {THREADS} + (int)threadIdx.x) * {self.width}"
+        if self.by_depth:
             return f"{flat} % {SLAB}", f"{flat} / {SLAB}"
         return f"{flat} / {self.size}", f"{flat} % {self.size}"
 
     def fetch(self, start: str) -> None:
-        out, depth = self.out, span(self.depth)
+        out, depth, value = self.out, span(self.depth), self.factor.value
         with out.unrolled(self.turns) as turn:
             term, item = self._place(turn)
             position = out.let("at", f"{start} + {term}")
-            out.bind(self.axes, out.clamped(f"{self.first} + {item}", span(self.axes), self.size))
-            out.line(f"{self.fetched}[{turn}] = 0;")
-            with out.when(f"{position} < {out.index(depth)}"):
+            items = 1 if self.by_depth else self.width
+            last = span(self.axes)
+            out.bind(self.axes, out.clamped(f"{self.first} + {item}", last, self.size, items))
+            with out.unrolled(self.width) as step:
+                out.line(f"{self.fetched}[{turn}][{step}] = 0;")
+            is_static = isinstance(depth, int)
+            inside = (
+                out.below(position, depth, SLAB)
+                if is_static
+                else f"{position} < {out.index(depth)}"
+            )
+            with out.when(inside):
                 out.bind(self.depth, position)
-                out.line(f"{self.fetched}[{turn}] = {out.value(self.factor.value)};")
+                with out.across_vector(self.inner, [value], self.width) as step:
+                    out.line(f"{self.fetched}[{turn}][{step}] = {out.value(value)};")
 
-    def share(self) -> None:
-        with self.out.unrolled(self.turns) as turn:
+    def share(self, slab: str) -> None:
+        with self.out.unrolled(self.turns) as turn, self.out.unrolled(self.width) as step:
             term, item = self._place(turn)
-            self.out.line(f"{self.slab}[{term}][{item}] = {self.fetched}[{turn}];")
+            place = f"[{term} + {step}][{item}]" if self.by_depth else f"[{term}][{item} + {step}]"
+            self.out.line(f"{self.slabs}[{slab}]{place} = {self.fetched}[{turn}][{step}];")
 
-    def read(self, term: str, thread: str, count: int) -> str:
+    def read(self, slab: str, term: str, thread: str, count: int) -> str:
         items = self.out.array("items", self.factor.value.dtype, count)
-        self.out.line(f"read_tile<{self.size}>({items}, {self.slab}[{term}], {thread});")
+        self.out.line(f"read_tile<{self.size}>({items}, {self.slabs}[{slab}][{term}], {thread});")
         return items
 
 
@@ -103,7 +123,9 @@ def render(product: Product, processors: int) -> Rendered:
     first_row = out.let("row", f"{row_tile} * {tile.rows}")
     first_column = out.let("column", f"{column_tile} * {tile.columns}")
     across = tile.columns // tile.thread_columns
-    y, x = f"threadIdx.x / {across}", f"threadIdx.x % {across}"
+    # A warp is 4 threads by 8, so that it reads few different vectors from shared memory.
+    band, part, down, along = out.digits("threadIdx.x", [THREADS // across // 4, across // 8, 4, 8])
+    y, x = f"{band} * 4 + {down}", f"{part} * 8 + {along}"
     out.bind(product.batch, batch)
 
     left = _Side(out, product, product.left, product.rows, first_row, tile.rows)
@@ -116,33 +138,41 @@ def render(product: Product, processors: int) -> Rendered:
     left.fetch("0")
     right.fetch("0")
     with out.loop("0", out.index(depth), SLAB) as start:
-        left.share()
-        right.share()
+        # With two slabs in turn, one barrier keeps a slab's writers from its last readers too.
+        slab = out.let("slab", f"{start} / {SLAB} % 2", "const int")
+        left.share(slab)
+        right.share(slab)
         out.line("__syncthreads();")
-        left.fetch(f"{start} + {SLAB}")
-        right.fetch(f"{start} + {SLAB}")
+        with out.when(f"{start} + {SLAB} < {out.index(depth)}"):
+            left.fetch(f"{start} + {SLAB}")
+            right.fetch(f"{start} + {SLAB}")
         with out.unrolled(SLAB) as term:
-            items = left.read(term, y, tile.thread_rows), right.read(term, x, tile.thread_columns)
-            out.line(f"add_outer_product({sums}, {', '.join(items)});")
-        out.line("__syncthreads();")
+            items = left.read(slab, term, y, tile.thread_rows)
+            others = right.read(slab, term, x, tile.thread_columns)
+            out.line(f"add_outer_product({sums}, {items}, {others});")
         if totals != sums:
             end = f"{start} + {SLAB}"
             with out.when(f"({end}) % {SUM_BLOCK} == 0 || {end} >= {out.index(depth)}"):
                 out.line(f"move_sums({totals}, {sums});")
 
-    if outputs > MOST_UNROLLED_OUTPUTS:
+    width = min(tile.thread_columns, VECTOR)
+    width = width if extent_of(product.columns[-1]) % width == 0 else 1
+
+    def move(turn: str) -> str:
+        i, j = (f"{turn} * {width} {operator} {tile.thread_columns}" for operator in "/%")
+        row = f"{first_row} + tile_offset<{tile.thread_rows}, {tile.rows}>({y}, {i})"
+        column = f"{first_column} + tile_offset<{tile.thread_columns}, {tile.columns}>({x}, {j})"
+        out.bind(product.rows, out.clamped(row, rows, tile.rows))
+        out.bind(product.columns, out.clamped(column, columns, tile.columns, width))
+        return all_of([out.below(row, rows, tile.rows), out.below(column, columns, tile.columns)])
+
+    finish = Finish(out, product.nest.stores, product.columns, width, outputs // width, move)
+    finish.load_inputs()
+    if not finish.is_unrolled:
         # An array that a loop indexes lives in memory, so it must not be the one that accumulates.
         finished = out.array("finished", product.sum.dtype, outputs)
         out.line(f"move_sums({finished}, {totals});")
-        totals, outer = finished, out.loop("0", str(tile.thread_rows))
-    else:
-        outer = out.unrolled(tile.thread_rows)
-    with outer as i, out.unrolled(tile.thread_columns) as j:
-        row = f"{first_row} + tile_offset<{tile.thread_rows}, {tile.rows}>({y}, {i})"
-        column = f"{first_column} + tile_offset<{tile.thread_columns}, {tile.columns}>({x}, {j})"
-        with out.when(out.below(row, rows, tile.rows), out.below(column, columns, tile.columns)):
-            out.bind(product.rows, row)
-            out.bind(product.columns, column)
-            out.known[product.sum] = f"{totals}[{i} * {tile.thread_columns} + {j}]"
-            out.store_point()
+        totals = finished
+    with finish.turns() as turn:
+        finish.store(turn, {product.sum: f"({totals} + {turn} * {width})"})
     return out.finish(grid[0] * grid[1] * grid[2], THREADS)

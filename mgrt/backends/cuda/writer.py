@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 
@@ -12,13 +12,15 @@ from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, sy
 from mgrt.backends.cuda import expressions
 from mgrt.backends.cuda.expressions import all_of, memory_type, value_type
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import ENTRY, Nest, Rendered, Store
+from mgrt.kernel.chains import stages_of
+from mgrt.kernel.loops import ENTRY, Nest, Rendered, Store, typical
 from mgrt.kernel.scalar import Buffer, ReductionKind, Scalar
 
 WARP = 32
 VECTOR = 4  # elements in a wide access
 SUM_BLOCK = 128  # terms that one thread adds up before it starts a new partial sum
 MOST_UNROLLED = 512  # operations
+SHARED_BYTES = 48 << 10  # what a block can have without asking the driver
 LARGEST_32_BIT_INDEX = 1 << 30  # leaves room for a last block that runs past the end
 
 
@@ -27,19 +29,37 @@ def span(axes: Iterable[Expr]) -> Dim:
     return product(map(extent_of, axes))
 
 
-def is_wide(buffer: Buffer, position: Dim, axis: Expr) -> bool:
-    """Whether `VECTOR` steps along an axis, from a multiple of that, make one aligned access."""
-    # A constant may lie anywhere on the host, but its copy on the device has a block to itself.
-    if not (buffer.aligned or buffer.constant) or buffer.immediate:
-        return False
-    return coefficient(position, axis) == 1 and (position - axis) % VECTOR == 0
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
 
 
-def is_wide_load(node: Scalar, axis: Expr) -> bool:
+def is_wide(position: Dim, axis: Expr, width: int = VECTOR) -> bool:
+    """Whether `width` steps along an axis, from a multiple of that, are one vector of a buffer."""
+    return coefficient(position, axis) == 1 and (position - axis) % width == 0
+
+
+def is_wide_load(node: Scalar, axis: Expr, width: int = VECTOR) -> bool:
     if node.op != "load" or node.args:
         return False
-    buffer, position, guards = node.attribute
-    return is_wide(buffer, position, axis) and not any(axis in symbols_of(g) for g in guards)
+    _, position, guards = node.attribute
+    return is_wide(position, axis, width) and not any(axis in symbols_of(g) for g in guards)
+
+
+def is_wide_reduction(node: Scalar, axis: Expr) -> bool:
+    """Whether a reduction is short, and its terms for neighbouring points come in wide loads."""
+    if node.op != "reduce" or any(axis in symbols_of(guard) for guard in node.attribute.guards):
+        return False
+    length, body = span(node.attribute.axes), scalar.walk(node.args, into_reductions=False)
+    is_short = isinstance(length, int) and length <= SUM_BLOCK
+    return is_short and any(is_wide_load(inner, axis) for inner in body)
+
+
+def vector_width(axes: Sequence[Expr], roots: Iterable[Scalar], lanes: int) -> int:
+    """How many neighbouring points of a loop that several lanes share each should take at once."""
+    if not axes or extent_of(axes[-1]) % VECTOR != 0 or typical(span(axes)) < lanes * VECTOR:
+        return 1
+    nodes = scalar.walk(roots, into_reductions=False)
+    return VECTOR if any(is_wide_load(node, axes[-1]) for node in nodes) else 1
 
 
 class KernelWriter:
@@ -54,6 +74,8 @@ class KernelWriter:
         self._functions: dict[Scalar, tuple[str, str]] = {}  # the name and source of each body
         self._names: dict[Expr, str] = {size: f"size{n}" for n, size in enumerate(nest.sizes)}
         self.known: dict[Scalar, str] = {}  # the values that have a name in the current scope
+        # Buffers of which the block holds a stretch in shared memory: its array, and its start.
+        self.staged: dict[Buffer, tuple[str, str]] = {}
 
     # Statements
 
@@ -110,16 +132,19 @@ class KernelWriter:
             yield i
 
     @contextmanager
-    def shared_loop(self, length: Dim, lane: str, lanes: int, cost: int) -> Iterator[str]:
-        """A lane's turns among `length` iterations, each of about `cost` operations."""
-        trips = ceil_div(length, lanes)
+    def shared_loop(
+        self, length: Dim, lane: str, lanes: int, cost: int, width: int = 1
+    ) -> Iterator[str]:
+        """A lane's turns of `width` among `length` iterations, each of about `cost` operations."""
+        start, step, cost = f"{lane} * {width}", lanes * width, cost * width
+        trips = ceil_div(length, step)
         if isinstance(trips, int) and trips * cost <= max(MOST_UNROLLED, cost):
             with self.unrolled(trips) as trip:
-                position = self.let("at", f"{trip} * {lanes} + {lane}")
-                with self.when(self.below(position, length, lanes)):
+                position = self.let("at", f"{trip} * {step} + {start}")
+                with self.when(self.below(position, length, step)):
                     yield position
         else:
-            with self.loop(lane, self.index(length), lanes, _unroll(cost)) as position:
+            with self.loop(start, self.index(length), step, _unroll(cost)) as position:
                 yield position
 
     def await_inputs(self) -> None:
@@ -152,9 +177,9 @@ class KernelWriter:
         """The test that a position, which runs to a multiple of something, is within its limit."""
         return "true" if limit % multiple == 0 else f"{position} < {self.index(limit)}"
 
-    def clamped(self, position: str, limit: Dim, multiple: int) -> str:
-        """Such a position, held to the last one that is within the limit."""
-        last = self.index(limit - 1)
+    def clamped(self, position: str, limit: Dim, multiple: int, width: int = 1) -> str:
+        """Such a position, held to the start of the last `width` items within the limit."""
+        last = self.index(limit - width)
         return position if limit % multiple == 0 else f"smaller<Index>({position}, {last})"
 
     def digits(self, flat: str, extents: Sequence[Dim]) -> list[str]:
@@ -175,7 +200,8 @@ class KernelWriter:
 
     def _index_type(self) -> str:
         nest = self.nest
-        loops = [nest.axes, *(node.attribute.axes for node in nest.reductions)]
+        loops = [stage.axes for stage in stages_of(nest)]
+        loops += [node.attribute.axes for node in nest.reductions]
         bounds = map(expressions.magnitude, [*nest.dims, *map(span, loops)])
         return "i64" if nest.sizes or max(bounds) > LARGEST_32_BIT_INDEX else "i32"
 
@@ -190,37 +216,82 @@ class KernelWriter:
         assert self._awaited or buffer.constant, "only constants may be read before the wait"
         return _buffer_name(self.nest.buffers.index(buffer), buffer)
 
+    def element(self, buffer: Buffer, offset: str) -> str:
+        if buffer in self.staged:
+            array, start = self.staged[buffer]
+            return f"{array}[{offset} - {start}]"
+        return f"{self._buffer(buffer)}[{offset}]"
+
+    def vector_address(self, buffer: Buffer, offset: str) -> str:
+        """The arguments that tell a wide access where to go, and whether that is aligned."""
+        # A constant may lie anywhere on the host, but its copy on the device has a block to itself.
+        is_ours = buffer.aligned or buffer.constant or buffer in self.staged
+        aligned = "true" if is_ours else f"is_aligned({self._buffer(buffer)})"
+        return f"&{self.element(buffer, offset)}, {aligned}"
+
+    def wide_load(self, node: Scalar, function: str, ctype: str) -> str:
+        """A call that reads from where a load does, or zeros where its guards fail."""
+        buffer, position, guards = node.attribute
+        call = f"{function}({self.vector_address(buffer, self.index(position))})"
+        return _guarded(call, self.holds(guards), ctype + "{}")
+
     def store(self, store: Store, value: str) -> None:
         self.store_at(store.buffer, self.index(store.position), value)
 
     def store_at(self, buffer: Buffer, offset: str, value: str) -> None:
-        self.line(f"{self._buffer(buffer)}[{offset}] = {value};")
+        self.line(f"{self.element(buffer, offset)} = {value};")
 
-    def store_vector(self, store: Store, vector: str) -> None:
-        address = f"{self._buffer(store.buffer)} + {self.index(store.position)}"
-        self.line(f"store_vector({address}, {vector});")
-
-    def store_point(self) -> None:
-        """Compute all the nest's values at the current point, then store them."""
-        values = [self.value(store.value) for store in self.nest.stores]
-        for store, value in zip(self.nest.stores, values, strict=True):
+    def store_point(self, stores: Sequence[Store]) -> None:
+        """Compute all the values at the current point, then store them."""
+        values = [self.value(store.value) for store in stores]
+        for store, value in zip(stores, values, strict=True):
             self.store(store, value)
 
+    def store_points(
+        self,
+        stores: Sequence[Store],
+        axes: Sequence[Expr],
+        width: int,
+        given: Mapping[Scalar, str],
+    ) -> None:
+        """The same for `width` steps along the last axis. `given` has arrays of some values."""
+        vectors = [
+            self.let("result", "{}", f"Vector<{memory_type(store.buffer.dtype)}, {width}>")
+            for store in stores
+        ]
+        with self.across_vector(axes, [store.value for store in stores], width, given) as step:
+            for store, vector in zip(stores, vectors, strict=True):
+                self.line(f"{vector}.at[{step}] = {self.value(store.value)};")
+        for store, vector in zip(stores, vectors, strict=True):
+            if width > 1 and is_wide(store.position, axes[-1], width):
+                address = self.vector_address(store.buffer, self.index(store.position))
+                self.line(f"store_vector({vector}, {address});")
+            else:
+                with self.across_vector(axes, [], width) as step:
+                    self.store(store, f"{vector}.at[{step}]")
+
     @contextmanager
-    def across_vector(self, axis: Expr, roots: Iterable[Scalar]) -> Iterator[str]:
-        """`VECTOR` steps along an axis from where it is, with wide loads where possible."""
-        vectors = {}
-        for node in scalar.walk(roots):
-            if is_wide_load(node, axis):
-                buffer, position, guards = node.attribute
-                ctype = f"Vector<{memory_type(node.dtype)}, {VECTOR}>"
-                text = f"load_vector<{VECTOR}>({self._buffer(buffer)} + {self.index(position)})"
-                text = _guarded(text, self.holds(guards), ctype + "{}")
-                vectors[node] = self.let("wide", text, f"const {ctype}")
-        with self.unrolled(VECTOR) as step:
-            self.bind([axis], f"{self._names[axis]} + {step}")
-            for node, vector in vectors.items():
-                self._define(node, f"{vector}.at[{step}]")
+    def across_vector(
+        self,
+        axes: Sequence[Expr],
+        roots: Iterable[Scalar],
+        width: int,
+        given: Mapping[Scalar, str] | None = None,
+    ) -> Iterator[str]:
+        """`width` steps along the last axis from where it is, with wide loads where possible."""
+        arrays = dict(given or {})
+        for node in scalar.walk(roots, {*self.known, *arrays}, into_reductions=False):
+            if width > 1 and is_wide_load(node, axes[-1], width):
+                ctype = f"Vector<{memory_type(node.dtype)}, {width}>"
+                text = self.wide_load(node, f"load_vector<{width}>", ctype)
+                arrays[node] = self.let("wide", text, f"const {ctype}") + ".at"
+            elif width > 1 and is_wide_reduction(node, axes[-1]):
+                arrays[node] = self._reduce_across(node, axes, width)
+        with self.unrolled(width) as step:
+            if width > 1:
+                self.bind(axes[-1:], f"{self._names[axes[-1]]} + {step}")
+            for node, array in arrays.items():
+                self._define(node, f"{array}[{step}]")
             yield step
 
     # Values
@@ -255,7 +326,7 @@ class KernelWriter:
                 buffer, position, guards = node.attribute
                 if buffer.immediate:
                     return expressions.from_bits(self._buffer(buffer), node.dtype)
-                element = f"{self._buffer(buffer)}[{' + '.join([self.index(position), *args])}]"
+                element = self.element(buffer, " + ".join([self.index(position), *args]))
                 return _guarded(element, self.holds(guards), "0")
             case "checked":
                 status, code, limit, guards = node.attribute
@@ -264,6 +335,8 @@ class KernelWriter:
             case "rarely":
                 condition, usual, *operands = args
                 return f"{condition} ? {self._outlined(node)}({', '.join(operands)}) : {usual}"
+        if cheaper := expressions.on_float16(node):
+            return f"{cheaper[0]}({', '.join(map(self.value, cheaper[1]))})"
         return expressions.operation(node, args)
 
     def _outlined(self, node: Scalar) -> str:
@@ -300,6 +373,18 @@ class KernelWriter:
         self._define(node, text)
         return node
 
+    def _reduce_across(self, node: Scalar, outer: Sequence[Expr], width: int) -> str:
+        """An array of a short reduction's values, for `width` steps along the last outer axis."""
+        kind, axes, guards = node.attribute
+        totals = self.array("totals", node.dtype, width)
+        with self.unrolled(width) as step:
+            self.line(f"{totals}[{step}] = {self.identity(node)};")
+        with self.shared_loop(span(axes), "0", 1, width * cost(scalar.walk(node.args))) as position:
+            self.bind(axes, position)
+            with self.when(self.holds(guards)), self.across_vector(outer, node.args, width) as step:
+                self.combine(kind, f"{totals}[{step}]", node.args[0])
+        return totals
+
     def accumulate(self, node: Scalar, total: str, lane: str = "0", lanes: int = 1) -> None:
         """Fold into `total` the terms of a reduction that fall to one of several lanes."""
         kind, axes, guards = node.attribute
@@ -308,22 +393,25 @@ class KernelWriter:
             if inner.op == "reduce" and inner.axes <= self._names.keys() - set(axes):
                 self.value(inner)
 
-        def add_term(position: str, partial: str) -> None:
+        is_cut = any(axes[-1] in symbols_of(guard) for guard in guards)
+        width = 1 if is_cut else vector_width(axes, node.args, lanes)
+
+        def add_terms(position: str, partial: str) -> None:
             self.bind(axes, position)
-            with self.when(self.holds(guards)):
+            with self.when(self.holds(guards)), self.across_vector(axes, node.args, width):
                 self.combine(kind, partial, node.args[0])
 
         length, block = span(axes), SUM_BLOCK * lanes
         is_short = isinstance(length, int) and length <= block
         if is_short or kind != "sum" or not scalar.is_float(node.dtype):
-            with self.shared_loop(length, lane, lanes, cost(body)) as position:
-                add_term(position, total)
+            with self.shared_loop(length, lane, lanes, cost(body), width) as position:
+                add_terms(position, total)
             return
-        with self.loop(lane, self.index(length), block) as start:
+        with self.loop(f"{lane} * {width}", self.index(length), block) as start:
             partial = self.identity(node)
             end = self.let("end", f"smaller<Index>({start} + {block}, {self.index(length)})")
-            with self.loop(start, end, lanes, _unroll(cost(body))) as position:
-                add_term(position, partial)
+            with self.loop(start, end, lanes * width, _unroll(cost(body))) as position:
+                add_terms(position, partial)
             self.line(f"{total} += {partial};")
 
 
