@@ -166,6 +166,13 @@ def test_sizes_may_come_from_data(device):
     check(model, [x], [-x], [-abs(x)], [floats(5, 40)], device=device)
 
 
+def test_a_size_from_data_may_leave_nothing():
+    nodes = """m = ReduceMax<keepdims=0>(x) k = Cast<to=7>(m) r = Range(zero, k, one)
+        f = Cast<to=1>(r) y = ReduceMax(f)"""
+    model = parse(f"(float[n] x) => (int64[] r, float[] y) {{{nodes}}}", zero=0, one=1)
+    check(model, [np.float32([1, 4])], [np.float32([-3, -2])])
+
+
 def test_sequences_of_a_known_length():
     nodes = """
         parts = SplitToSequence<axis=1>(x, two) last = SequenceAt(parts, back)

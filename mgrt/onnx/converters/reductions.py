@@ -41,16 +41,16 @@ def _reduction(name: str, reducer: Reducer, fold: Callable[[Any], Any] | None = 
 
 def _extreme(x: Array, *, axis: tuple[int, ...], keepdims: bool, largest: bool) -> Array:
     """Over no elements, the maximum is the lowest value of the dtype, and vice versa."""
-    if not surely(lambda: any(x.shape[each] == 0 for each in axis)):
-        return (ops.max if largest else ops.min)(x, axis=axis, keepdims=keepdims)
-    if is_float(x.dtype):
-        limits: tuple[float, float] = (math.inf, -math.inf)
-    elif x.dtype == np.bool_:
-        limits = (True, False)
-    else:
-        limits = (np.iinfo(x.dtype).max, np.iinfo(x.dtype).min)
-    shape = ops.sum(x, axis=axis, keepdims=keepdims).shape
-    return ops.full(shape, limits[largest], dtype=x.dtype)
+    if not surely(lambda: all(x.shape[each] != 0 for each in axis)):
+        widths = [(0, int(each in axis)) for each in range(x.ndim)]
+        x = ops.pad(x, widths, constant_values=_limits(x.dtype)[not largest])
+    return (ops.max if largest else ops.min)(x, axis=axis, keepdims=keepdims)
+
+
+def _limits(dtype: np.dtype) -> tuple[float, float]:
+    if is_float(dtype):
+        return -math.inf, math.inf
+    return (False, True) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _log_sum_exp(x: Array, *, axis: tuple[int, ...], keepdims: bool) -> Array:

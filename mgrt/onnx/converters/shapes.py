@@ -16,7 +16,6 @@ from mgrt.onnx.known import (
     Known,
     as_floats,
     as_integers,
-    as_lengths,
     as_operand,
     as_var,
     is_small,
@@ -141,18 +140,11 @@ def range_(start: Decisive, limit: Decisive, delta: Decisive, *, stash_type: int
         return ops.arange(*(as_floats(bound)[0] for bound in bounds), dtype=np.float64).astype(
             dtype
         )
-    if not is_float(dtype) and _holds(start, 0) and _holds(delta, 1):
-        # The same size as in any shape that the limit is put into.
-        return ops.arange(as_lengths(limit)[0], dtype=dtype)
     wide = np.dtype(np.float64 if is_float(dtype) else np.int64)
     first, last, step = (as_var(bound).reshape(()).astype(wide) for bound in bounds)
     count = ops.ceil((last - first) / step) if is_float(dtype) else -((first - last) // step)
     length = dynamic_size(ops.maximum(count, 0).astype(np.int64))
     return (first + ops.arange(length, dtype=wide) * step).astype(dtype)
-
-
-def _holds(x: Operand, value: int) -> bool:
-    return isinstance(x, Known) and x.is_constant and bool(x.elements.item() == value)
 
 
 @converter("EyeLike", since=9)
