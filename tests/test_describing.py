@@ -258,6 +258,14 @@ def test_callbacks_get_outputs(graph):
         graph.compile([a], callbacks={1: print})
 
 
+def test_inputs_may_be_on_different_nodes(graph):
+    x, y = graph.input("x", ("n",), F32, device="cpu"), graph.input("y", ("n",), F32, device="cpu0")
+    exe = graph.compile([x * 2 + (y * 3).to_device("cpu")])
+    assert exe(F32([1, 2]), F32([10, 20]))[0].tolist() == [32, 64]
+    with pytest.raises(mgrt.GraphError, match="cannot write to an input on cpu0"):
+        y += 1
+
+
 # Eager graphs
 
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -217,7 +218,8 @@ def cases(one_in):
         quick = not case.full and sampled(case, one_in)
         return () if quick else pytest.mark.full
 
-    distinct = {case.name: case for case in CASES}.values()
+    # The one for `cond` puts a lambda in its graph.
+    distinct = {case.name: case for case in CASES if case.name != "cond"}.values()
     return pytest.mark.parametrize(
         "case", [pytest.param(case, id=case.name, marks=marks(case)) for case in distinct]
     )
@@ -247,8 +249,11 @@ def test_pickling_keeps_the_node_and_takes_a_snapshot(device):
     assert total.numpy().tolist() == [0, 0]
 
 
-def test_a_callback_cannot_be_saved(path):
-    function = mgrt.compile(lambda x: mgrt.debug.callback(print, x))
+@pytest.mark.parametrize(
+    "call", [partial(mgrt.debug.callback, print), partial(mgrt.debug.print, "{}")]
+)
+def test_a_callback_cannot_be_saved(path, call):
+    function = mgrt.compile(lambda x: call(x))
     with pytest.raises(mgrt.GraphError, match=r"test_saving\.py.*holds no code"):
         function.executable(floats(2)).save(path)
     assert not path.exists()

@@ -4,6 +4,7 @@ import collections
 import contextvars
 import dataclasses
 import operator
+import threading
 import types
 import weakref
 
@@ -65,19 +66,19 @@ def test_logs_and_caches_are_harmless_and_written_once():
 
 
 @pytest.mark.parametrize(
-    "reader",
+    ("wrap", "read"),
     [
-        lambda holder: lambda ref=weakref.ref(holder): ref().value,  # noqa: B008
-        lambda holder: lambda view=types.MappingProxyType(vars(holder)): view["value"],
-        lambda holder: lambda maps=collections.ChainMap(vars(holder)): maps["value"],  # noqa: B008
-        lambda holder: lambda get=operator.attrgetter("value"): get(holder),
-        lambda holder: lambda: dataclasses.astuple(holder)[0],
+        (weakref.ref, lambda ref: ref().value),
+        (lambda holder: types.MappingProxyType(vars(holder)), lambda view: view["value"]),
+        (lambda holder: collections.ChainMap(vars(holder)), lambda maps: maps["value"]),
+        (lambda holder: (operator.attrgetter("value"), holder), lambda pair: pair[0](pair[1])),
+        (lambda holder: holder, lambda holder: dataclasses.astuple(holder)[0]),
     ],
 )
-def test_a_change_is_seen_through_the_standard_library(reader):
+def test_a_change_is_seen_through_the_standard_library(wrap, read):
     holder = Holder(1)
-    read = reader(holder)
-    function = mgrt.compile(lambda x: x * read())
+    wrapped = wrap(holder)
+    function = mgrt.compile(lambda x: x * read(wrapped))
     function(X)
     holder.value = 2
     assert function(X).tolist() == [2, 4, 6]
@@ -89,6 +90,21 @@ def test_a_context_variable_is_watched():
     function(X)
     scale.set(2)
     assert function(X).tolist() == [2, 4, 6]
+
+
+def test_a_change_by_another_thread_during_a_trace_is_seen_by_the_next_call():
+    holder = Holder(1)
+    threads = iter([threading.Thread(target=setattr, args=(holder, "value", 2))])
+
+    @mgrt.compile
+    def function(x):
+        y = x * holder.value
+        for thread in threads:
+            thread.start()
+            thread.join()
+        return y
+
+    assert [function(X)[0], function(X)[0]] == [1, 2]
 
 
 def test_an_executable_never_mixes_old_and_new_captures():

@@ -204,7 +204,7 @@ class _Tracer:
             (arguments if isinstance(place, int) else keywords)[place] = value
         results: list[Any] = []
         structure = flatten(source.function(*source.leading(), *arguments, **keywords), results)
-        # The lists and dicts are copies. Filling them is harmless only if the caller gets the items.
+        # The lists and dicts are copies, so a new item must reach the caller as a result.
         held: list[Any] = []
         flatten(containers, held)
         if not set(map(id, held)) <= set(map(id, (*leaves, *results))):

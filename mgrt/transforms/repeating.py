@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Sequence
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -81,6 +83,8 @@ class _Outline:
     def _attribute(self, item: Any) -> Any:
         if isinstance(item, Block):
             return self._block(item, item.results)
+        if isinstance(item, FunctionType | partial):
+            return None
         if isinstance(item, Constant):
             content = np.ascontiguousarray(item.array).reshape(-1).view(np.uint8)
             return item.array.dtype, item.array.shape, zlib.crc32(content.data)

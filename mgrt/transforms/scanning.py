@@ -20,6 +20,7 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from types import (
     BuiltinMethodType,
+    CellType,
     CodeType,
     FunctionType,
     MappingProxyType,
@@ -40,6 +41,12 @@ PLAIN_TYPES = (bool, int, float, str, bytes, type(None))
 
 _ATTRIBUTE_READS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME"}
+_NAMED_STORES = {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL"}
+_ITEM_STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
+_CELL_STORES = {"STORE_DEREF", "DELETE_DEREF"}
+_MUTATORS = {name for kind in (list, dict, set, deque) for name in vars(kind)} - {
+    name for kind in (tuple, MappingProxyType, frozenset) for name in vars(kind)
+}
 _READ_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 # Special methods run without being named. These few mention every attribute and compute nothing.
 _BOOKKEEPING = {
@@ -76,14 +83,6 @@ class _Variable:
     def value(self) -> Any:
         return self._variable.get(bindings.UNBOUND)
 
-    @value.setter
-    def value(self, value: Any) -> None:
-        self._variable.set(value)
-
-    @value.deleter
-    def value(self) -> None:
-        """A variable that has been set cannot be unset, so its next call traces again."""
-
 
 class Scan:
     """Everything that can be reached from `function` and from the `values` that it is given."""
@@ -94,6 +93,7 @@ class Scan:
         self.objects: list[Any] = []  # all else that may have state of its own
         self.attributes: set[str] = set()
         self.globals: set[str] = set()
+        self._stores: set[Any] = set()  # names that the code assigns to, and kinds of place
         self._own_package = _package_of(getattr(function, "__module__", None))
         self._pending = [function, *values]
         self._visited: dict[int, Any] = {}
@@ -106,6 +106,16 @@ class Scan:
             for holder in self.objects:
                 self._follow(holder, names - followed.get(id(holder), frozenset()))
                 followed[id(holder)] = names
+
+    def may_change(self, binding: Binding) -> bool:
+        """Whether the code itself could have changed a place, rather than another thread."""
+        if isinstance(binding.holder, _Variable):
+            return False
+        if isinstance(binding.holder, CellType):
+            return CellType in self._stores
+        if binding.key is not None:
+            return binding.key in self._stores or "setattr" in self.globals
+        return list in self._stores or not _MUTATORS.isdisjoint(self.attributes)
 
     def _is_users(self, module_name: str | None) -> bool:
         """Whether a module is the user's. Installed libraries are taken not to change."""
@@ -182,6 +192,12 @@ class Scan:
                 self.globals.add(operand)
                 if operand in namespace or not hasattr(builtins, operand):
                     self._watch_entry(namespace, operand)
+            elif instruction.opname in _NAMED_STORES:
+                self._stores.add(operand)
+            elif instruction.opname in _ITEM_STORES:
+                self._stores.add(list)
+            elif instruction.opname in _CELL_STORES and operand in code.co_freevars:
+                self._stores.add(CellType)
             elif instruction.opname == "IMPORT_NAME":
                 self._pending.append(sys.modules.get(operand))
         for known in code.co_consts:

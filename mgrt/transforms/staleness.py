@@ -57,18 +57,23 @@ def watched_call(
                 "the function draws from a NumPy or Python random generator, and every call would "
                 "repeat that one draw; draw outside it and pass the numbers as an argument"
             )
-        changed = [binding for binding in before.bindings if not binding.holds()]
-        for binding in changed:
+        stale = [binding for binding in before.bindings if not binding.holds()]
+        for binding in stale:
             _refuse_lost_update(binding)
-        after = Scan(function, static) if changed else before
-        if not inlined and (changed or _VOLATILE & (before.attributes | before.globals)):
-            _refuse_unrepeatable(call, leaves, results, graph, changed, after)
-        arrays = [*after.arrays, *graph.surviving_arrays()]
+        changed = list(filter(before.may_change, stale))
+        after = Scan(function, static) if stale else before
+        places = set(map(_identity, changed))
+        touched = [binding for binding in after.bindings if _identity(binding) in places]
+        # What another thread has changed meanwhile makes the next call trace again.
+        overtaken = [binding for binding in stale if _identity(binding) not in places]
+        volatile = not _VOLATILE.isdisjoint(before.attributes | before.globals)
+        if (changed or volatile) and not (inlined or overtaken):
+            _refuse_unrepeatable(call, leaves, results, graph, touched)
         _refuse_written_constants(graph)
-        freezer.hold(arrays)
+        freezer.hold([*after.arrays, *graph.surviving_arrays()])
         # What the function only logs to, such as a count of its traces, is not one of its inputs.
-        logs = {(id(each.holder), each.key) for each in changed if _is_plain(each.current())}
-        watched[:] = [each for each in after.bindings if (id(each.holder), each.key) not in logs]
+        logs = {_identity(each) for each in changed if _is_plain(each.current())}
+        watched[:] = overtaken + [each for each in after.bindings if _identity(each) not in logs]
     finally:
         during.release()
     return results
@@ -80,7 +85,6 @@ def _refuse_unrepeatable(
     results: Results,
     graph: CapturingGraph,
     changed: list[Binding],
-    after: Scan,
 ) -> None:
     """`self.t += 1` is harmless in a log, but not if the next call would compute with it."""
     cause = f"changes {_place(changed[0])}" if changed else "reads an iterator, a clock or entropy"
@@ -93,7 +97,7 @@ def _refuse_unrepeatable(
     except Exception as error:  # most likely from a Var that it kept
         raise refusal from error
     finally:
-        for binding in after.bindings:
+        for binding in changed:
             binding.restore()
     if not same:
         raise refusal
@@ -108,6 +112,10 @@ def _refuse_written_constants(graph: CapturingGraph) -> None:
                 "the function writes to a Tensor, and also uses a NumPy array of the same memory, "
                 "which is a constant; use the Tensor for both"
             )
+
+
+def _identity(binding: Binding) -> tuple[int, Any]:
+    return id(binding.holder), binding.key
 
 
 def _place(binding: Binding) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 from mgrt._core import errors, guards
 
 # Where primitives, and the classes of their attributes, are defined.
-_HOMES = ("mgrt.ops", "mgrt.nn", "mgrt.random", "mgrt.transforms", "mgrt.debug")
+_HOMES = ("mgrt.ops", "mgrt.nn", "mgrt.random", "mgrt.transforms")
 
 
 def _modules() -> Iterator[ModuleType]:
