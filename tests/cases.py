@@ -297,9 +297,12 @@ def _written(xp, x, key, new):
     return result
 
 
+def _wrong_branch(value, limit):
+    return ValueError("the wrong branch ran")
+
+
 def _branch_that_cannot_run(x):
-    error = partial(lambda message, value, limit: ValueError(message), "the wrong branch ran")
-    attributes = (x.shape, x.dtype, error)
+    attributes = (x.shape, x.dtype, _wrong_branch)
     return mgrt.cond(mgrt.any(x > 100), lambda: movement.fail.apply((), attributes), lambda: -x)
 
 

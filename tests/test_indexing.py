@@ -142,3 +142,9 @@ def test_a_number_must_fit_and_the_target_be_writable(key):
         mgrt.zeros(2, dtype=mgrt.uint8)[key] = 256
     with pytest.raises(mgrt.GraphError, match="read-only"):
         mgrt.broadcast_to(mgrt.zeros(1), 2)[key] = 1
+
+
+def test_slices_of_a_size_that_depends_on_data():
+    compiled = mgrt.compile(lambda x: x[x > 2][1:-1])
+    for x in map(np.arange, (9, 7, 4, 2)):
+        assert compiled(x).tolist() == x[x > 2][1:-1].tolist()

@@ -12,7 +12,7 @@ import numpy as np
 from mgrt._core.errors import GraphError
 from mgrt._core.graph import located
 from mgrt._core.guards import SizeContext, as_dim
-from mgrt._core.sizes import ceil_div, maximum, minimum
+from mgrt._core.sizes import ceil_div, maximum, minimum, symbols_of
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, as_var, graph_of
 from mgrt.kernel import Dim
@@ -265,7 +265,7 @@ def _position(sizes: SizeContext, index: Dim, length: Dim) -> Dim:
 
 def _clamped(sizes: SizeContext, dim: Dim, low: Dim, high: Dim | None = None) -> Dim:
     """Under hints a guard picks the side, which keeps `x[:n]` equal in size to other `n`s."""
-    if not sizes.hints:
+    if not symbols_of(dim) | symbols_of(low) | symbols_of(high) <= sizes.hints.keys():
         return maximum(dim, low) if high is None else minimum(maximum(dim, low), high)
     if not sizes.holds(dim - low):
         return low

@@ -25,7 +25,7 @@ from mgrt.ops.arguments import (
     same_size,
 )
 from mgrt.ops.creation import arange
-from mgrt.ops.dtypes import astype, widened
+from mgrt.ops.dtypes import astype, boosted, widened
 from mgrt.ops.manipulation import expand_dims, moveaxis, permute_dims, reshape, squeeze, take
 from mgrt.ops.primitives import contractions
 
@@ -52,7 +52,7 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     if not same_size(a.shape[-1], b.shape[-1]):
         raise GraphError(f"the vectors have different lengths, {a.shape[-1]} and {b.shape[-1]}")
     terms = widened(a) * widened(b)
-    return astype(statistics.sum(terms, axis=-1, dtype=terms.dtype), a.dtype, copy=False)
+    return astype(statistics.sum(terms, axis=-1, dtype=terms.dtype), boosted(a.dtype), copy=False)
 
 
 @fused
