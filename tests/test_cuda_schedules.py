@@ -268,6 +268,12 @@ def test_computes_at_run_time_sizes(name):
     assert_waits_first(kernels)
 
 
+def test_tensor_cores_take_run_time_sizes():
+    for m, k, n in [(20, 64, 24), (3, 45, 70), (70, 9, 2), (5, 0, 5)]:
+        arrays = half(m, k), half(k, n)
+        check(lambda a, b: (mgrt.asarray(a, device="gpu0") @ b).numpy(), product, arrays)
+
+
 def assert_waits_first(kernels):
     for kernel in kernels:
         assert "__restrict__" not in kernel.source

@@ -159,6 +159,14 @@ DEVICE Fragment load_fragment(const u16* address, bool aligned) {
     return bitcast<Fragment>(load_vector<8>(address, false));
 }
 
+// For sizes that do not promise a whole, aligned fragment: `count` terms remain.
+DEVICE Fragment load_terms(const u16* address, i64 count) {
+    if (count >= 8 && is_aligned(address)) return load_fragment(address, true);
+    Vector<u16, 8> terms;
+    UNROLL for (int i = 0; i < 8; i++) terms.at[i] = i < count ? address[i] : 0;
+    return bitcast<Fragment>(terms);
+}
+
 // Which row and which column of the 16 a lane brings as its first (0) or second (1).
 DEVICE int fragment_row(int which) { return which * 8 + threadIdx.x % 32 / 4; }
 DEVICE int fragment_column(int which) {

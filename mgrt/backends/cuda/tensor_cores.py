@@ -10,7 +10,7 @@ from __future__ import annotations
 from math import ceil
 from typing import NamedTuple
 
-from mgrt._core.sizes import ceil_div, extent_of, substitute
+from mgrt._core.sizes import ceil_div, extent_of, symbols_of
 from mgrt.backends.cuda.expressions import all_of
 from mgrt.backends.cuda.finishing import Finish
 from mgrt.backends.cuda.products import Axes, Factor, Product
@@ -91,13 +91,21 @@ def choose(product: Product, processors: int, staged_row_bytes: int = 0) -> Tile
             even = (n for n in range(wanted, most + 1) if slabs % n == 0)
             return tile._replace(warps_deep=next(even, ceil(slabs / ceil(slabs / most))))
     snug = [tile for tile in LARGE if is_snug(tile)]
-    if not _has_whole_fragments(product.left, product.depth) and is_snug(GATHERING):
+    left = product.left, product.depth
+    if not _has_whole_fragments(*left) and _start_of_run(*left) is None and is_snug(GATHERING):
         return GATHERING
     return next((tile for tile in snug if tile.count(product) >= 0.9 * processors), snug[-1])
 
 
 def _has_whole_fragments(side: Factor, depth: Axes) -> bool:
     return extent_of(depth[-1]) % RUN == 0 and is_wide_load(side.load, depth[-1], RUN)
+
+
+def _start_of_run(side: Factor, depth: Axes) -> Dim | None:
+    """The position of the first term, if the others follow it with no gap and no guard."""
+    _, position, guards = side.load.attribute
+    start: Dim = position - row_major(depth, [extent_of(axis) for axis in depth])
+    return None if guards or not symbols_of(start).isdisjoint(depth) else start
 
 
 def render(nest: Nest, product: Product, tile: Tile, first: Nest | None = None) -> Rendered:
@@ -182,30 +190,34 @@ class Block:
         slab = f"{self.deep} * {out.index(self.steps)} + {step}"
         term = out.let("term", f"({slab}) * {SLAB} + threadIdx.x % 4 * {RUN}")
         length, whole = span(depth), SLAB * tile.warps_deep
-        buffer, position, guards = side.load.attribute
         with out.unrolled(2 * units) as item:
             out.bind(self.product.batch, self.batch)
             at = f"{first} + {item} / 2 * {UNIT} + {place}({item} % 2)"
             out.bind(axes, out.clamped(at, span(axes), size))
-            start = substitute(position, dict.fromkeys(depth, 0))
-            is_flat = position - start == row_major(depth, [extent_of(axis) for axis in depth])
-            if buffer.padded and is_flat and not guards and start % RUN == 0:
-                address = out.vector_address(buffer, f"{out.index(start)} + {term}")
-                value = f"load_fragment({address})"
-            elif _has_whole_fragments(side, depth):
-                out.bind(depth, term)
-                value = out.wide_load(side.load, "load_fragment", "Fragment")
-            else:
-                terms = out.let("terms", "{}", f"Vector<u16, {RUN}>")
-                with out.unrolled(RUN) as within:
-                    at = out.let("at", f"{term} + {within}")
-                    out.bind(depth, at)
-                    buffer_element = out.element(buffer, out.index(position))
-                    is_there = all_of([out.below(at, length, whole), out.holds(guards)])
-                    out.line(f"{terms}.at[{within}] = {is_there} ? {buffer_element} : 0;")
-                value = f"bitcast<Fragment>({terms})"
+            value = self._fragment(side, term)
             is_there = out.below(term, length, whole)
             out.line(f"{target}[{item}] = {is_there} ? ({value}) : Fragment{{}};")
+
+    def _fragment(self, side: Factor, term: str) -> str:
+        """An expression for the present row's or column's terms, from one that exists."""
+        out, depth, (buffer, position, guards) = self.out, self.product.depth, side.load.attribute
+        length = span(depth)
+        if _has_whole_fragments(side, depth):
+            out.bind(depth, term)
+            return out.wide_load(side.load, "load_fragment", "Fragment")
+        if (start := _start_of_run(side, depth)) is not None:
+            offset = f"{out.index(start)} + {term}"
+            if buffer.padded:
+                return f"load_fragment({out.vector_address(buffer, offset)})"
+            return f"load_terms(&{out.element(buffer, offset)}, {out.index(length)} - {term})"
+        terms = out.let("terms", "{}", f"Vector<u16, {RUN}>")
+        with out.unrolled(RUN) as within:
+            at = out.let("at", f"{term} + {within}")
+            out.bind(depth, at)
+            exists = all_of([out.below(at, length, RUN), out.holds(guards)])
+            element = out.element(buffer, out.index(position))
+            out.line(f"{terms}.at[{within}] = {exists} ? {element} : 0;")
+        return f"bitcast<Fragment>({terms})"
 
     def _sum_index(self, turn: str) -> str:
         return f"({turn} * {self.tile.threads} + (int)threadIdx.x) * {self.width}"
