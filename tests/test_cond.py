@@ -71,6 +71,15 @@ def test_a_branch_that_does_not_suit_the_shapes_raises_only_if_taken(prepare):
         project(True, mgrt.ones((1, 4)))
 
 
+def test_an_unsuitable_branch_raises_even_if_its_result_would_be_empty():
+    graph = mgrt.Graph()
+    x, flag = graph.input("x", ("n",), mgrt.float32), graph.input("flag", (), mgrt.bool)
+    executable = graph.compile([mgrt.cond(flag, lambda: x[:2], lambda: x[6] + x[:1])])
+    assert executable(np.ones(5, np.float32), True)[0].tolist() == [1, 1]
+    with pytest.raises(mgrt.GraphError, match="needs"):
+        executable(np.ones(5, np.float32), False)
+
+
 def test_a_number_takes_the_dtype_of_the_other_branch():
     clamp = mgrt.compile(lambda x: mgrt.cond(x > 1, lambda: 1, lambda: x))
     assert [(y.dtype, y) for y in map(clamp, np.float32([0.5, 3]))] == [("f4", 0.5), ("f4", 1)]

@@ -128,6 +128,17 @@ def test_operands_on_different_nodes_are_copied():
     assert "copy" in function.executable(ONES).ops
 
 
+def test_a_graph_takes_inputs_on_several_nodes(device):
+    graph = mgrt.Graph()
+    a = graph.input("a", (2,), mgrt.float32, device=device)
+    b = graph.input("b", (2,), mgrt.float32, device="cpu1")
+    executable, here = graph.compile([a * 3, b * 2 + a]), mgrt.ones(2, device=device)
+    results = executable(here, mgrt.ones(4, device="cpu1")[::2])
+    assert [(str(y.device), y.numpy()[0]) for y in results] == [(device, 3), ("cpu1", 3)]
+    with pytest.raises(mgrt.DeviceError, match="'b' is on cpu2"):
+        executable(here, mgrt.ones(2, device="cpu2"))
+
+
 @pytest.fixture
 def parted(device):
     graph = mgrt.Graph()

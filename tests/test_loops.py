@@ -156,6 +156,23 @@ def test_a_failed_check_ends_the_loop_and_the_next_run_works(device):
     assert function(np.array([1, 2, 0])) == 0
 
 
+@pytest.mark.gpu_sample
+def test_a_failed_check_ends_a_queued_loop(device):
+    rounds = []
+
+    @mgrt.compile
+    def function(x):
+        def step(at):
+            mgrt.debug.callback(lambda: rounds.append(None))
+            return at + 1 + mgrt.take(x, at)
+
+        return mgrt.while_loop(lambda at: at < 100, step, x[0])
+
+    x = mgrt.zeros(3, dtype=mgrt.int64, device="cpu0" if device == "cpu" else device)
+    assert isinstance(function.executable(x).execute(x).error, IndexError)
+    assert len(rounds) == 4
+
+
 def test_threads_share_a_loop():
     function, found = mgrt.compile(recur), {}
     inputs = [np.full((300, 3, 8), n / 8, np.float32) for n in range(4)]

@@ -63,7 +63,7 @@ cdef class Call:
             argument = &self.arguments[index]
             _read(self, argument, <object>given[index], index)
             if type(<object>argument.source) is Tensor:
-                _meet(self, (<Tensor>argument.source).device, node is not None, index)
+                _meet(self, argument, node is not None, index)
         cdef bint staged = self.node is not None and not self.node.host_memory
         for index in range(count):
             argument = &self.arguments[index]
@@ -225,16 +225,24 @@ cdef inline Span _dense_span(int64_t address, int64_t nbytes) noexcept:
     return Span(low, low + nbytes, False)
 
 
-cdef inline int _meet(Call call, CompNode node, bint fixed, Py_ssize_t index) except -1:
+cdef inline int _meet(Call call, Argument* argument, bint fixed, Py_ssize_t index) except -1:
     """Note a Tensor's node. A host Tensor may also go to a node that was asked for by name."""
+    cdef CompNode node = (<Tensor>argument.source).device
     call.has_tensors = True
     if call.node is None:
         call.node = node
     elif node is not call.node and not (fixed and node.host_memory):
-        raise DeviceError(
-            f"{call.label(index)} is on {node}, but the call runs on {call.node}; "
-            "move it with to_device"
-        )
+        if not fixed or call.ports is None:
+            raise _elsewhere(call, index, node)
+        argument.steps = NULL  # a declared input may be on any node that the program spans
+        argument.copy = TO_BE_COPIED
+
+
+cdef object _elsewhere(Call call, Py_ssize_t index, CompNode node):
+    return DeviceError(
+        f"{call.label(index)} is on {node}, but the call runs on {call.node}; "
+        "move it with to_device"
+    )
 
 
 cdef int _add_inputs(Call call, Program program) except -1:
@@ -246,6 +254,10 @@ cdef int _add_inputs(Call call, Program program) except -1:
         argument = &call.arguments[index]
         if argument.copy != NULL:
             tensor = as_tensor(<object>argument.source)
+            if not (tensor.device is program.node or tensor.device.host_memory):
+                if tensor.device not in program.nodes:
+                    raise _elsewhere(call, index, tensor.device)
+                tensor, argument.on_host = tensor.to_device(program.node), program.node.host_memory
             tensor = _hold(call, tensor if tensor.contiguous else copy_of(tensor))
             argument.copy, argument.value = <PyObject*>tensor, <int64_t>tensor.data
         _add_input(call, argument, program.writes[index])

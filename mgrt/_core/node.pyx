@@ -246,8 +246,16 @@ cdef class CompNode:
     cdef int wait(self) except -1:
         _settle(self)
         # Inside an Outcome, the errors of earlier work would be taken for its own.
-        if (self.failures or self.sources) and getattr(this_thread, "outcome", None) is None:
-            _raise_failure(self, False)
+        if not (self.failures or self.sources):
+            return 0
+        outcome = getattr(this_thread, "outcome", None)
+        if outcome is None:
+            return _raise_failure(self, False)
+        cdef Job job
+        for job in self.failures:
+            if not job.reported and job.outcome is not None and job.outcome() is outcome:
+                job.reported = True
+                raise job.error
 
     cpdef int hold(self, object needed) except -1:
         """Keep an object alive until the work that has been queued so far is done."""

@@ -192,7 +192,7 @@ cdef class Program:
         plan.sizes.assign(values.begin(), values.begin() + self.sizes.result_count)
         plan.symbols.assign(symbols, symbols + self.sizes.symbol_count)
         cdef int axis, index
-        for index in range(self.result_forms.size()):
+        for index in range(<int>self.result_forms.size()):
             form = self.result_forms[index]
             for axis in range(form.sizes + 1, form.sizes + 1 + (0 if form.late else form.rank)):
                 if values[axis] < 0:
@@ -234,7 +234,7 @@ cdef int _check_reachable(Tensor tensor, CompNode node) except -1:
     if tensor.device is not node and not (tensor.device.host_memory and tensor.contiguous):
         raise DeviceError(
             f"a program on {node} cannot use a captured Tensor on {tensor.device}; "
-            "move it with to_device"
+            "move it with to_device, outside the function"
         )
 
 

@@ -21,6 +21,8 @@ from mgrt._core.pool cimport run_kernel
 from mgrt._core.program cimport Plan, Program, ResultForm, StepForm
 from mgrt._core.tensor cimport Tensor, wrap
 
+from bisect import bisect_right
+
 from mgrt._core import actions
 from mgrt._core.errors import Error, GraphError, OutOfMemoryError
 from mgrt._core.graph import attach_origin
@@ -29,6 +31,7 @@ cdef enum:
     MAX_IDLE_WALKERS = 16
     STEP_WORK = 256               # what any step costs, in the units of `Launch.work`
     WORK_BETWEEN_CLOCKS = 100_000
+    FIRST_WINDOW = 16
 
 cdef double SECONDS_BETWEEN_SIGNALS = 0.02
 
@@ -115,15 +118,13 @@ cdef int _list_turnovers(Script script, Program program) except -1:
             else:
                 turnover.shared.push_back(slot)
             piece.native = False
-    following = {script.pieces[number].first: number for number in range(script.pieces.size())}
+    cdef list firsts = [each.first for each in script.pieces]
     for slot in sorted(program.dynamic_slots):
         life = program.lifetime(slot)
-        if life != NULL and life.first >= 0:
-            # At the start of a later piece, which the jump back in a loop does not reach.
-            for position in range(life.last + 1, len(program.steps)):
-                if position in following:
-                    script.turnovers[following[position]].freed.push_back(slot)
-                    break
+        # It goes at the start of a later piece, which the jump back in a loop does not reach.
+        number = len(firsts) if life == NULL else bisect_right(firsts, life.last)
+        if number < script.pieces.size():
+            script.turnovers[number].freed.push_back(slot)
 
 
 @cython.final
@@ -141,6 +142,9 @@ cdef class Walker:
     cdef vector[int64_t] arguments
     cdef Status status
     cdef size_t at                # the next piece
+    cdef int64_t window           # how many launches may be queued before it waits
+    cdef int64_t queued           # since it last did, at the time `window_start`
+    cdef double window_start
     cdef int64_t serial           # of the plan that `arenas` are for
     cdef list arenas
     cdef dict storages            # by slot: the dynamic ones, and copies of host externals
@@ -170,11 +174,12 @@ cdef class Walker:
         for slot in range(first, <int>program.homes.size()):
             arena = <Storage>self.arenas[program.homes[slot]]
             self.table[slot] = <int64_t>arena.address + plan.offsets[slot - first]
-        self.serial = plan.serial
+        self.serial, self.window = plan.serial, FIRST_WINDOW
 
     cdef int begin(self, Script script, Plan plan, const External* externals) except -1:
         self.lay_out(plan)
         self.script, self.plan, self.program, self.at = script, plan, plan.program, 0
+        self.queued, self.window_start = 0, now()
         self.externals.assign(externals, externals + self.program.external_count)
         cdef size_t index
         for index in range(plan.symbols.size()):
@@ -351,6 +356,16 @@ cdef class Walker:
             with self.script.watcher(piece.first, self):
                 launcher.run(NULL, 0, self.program)
         del block  # the allocator hands it out again in queue order
+        self.queued += 1
+        if self.queued >= self.window:
+            self.catch_up(node)
+
+    cdef int catch_up(self, CompNode node) except -1:
+        """Keeps a loop from queueing so much that it would run on long after Ctrl-C."""
+        node.wait()
+        cdef bint brief = now() - self.window_start < SECONDS_BETWEEN_SIGNALS
+        self.window = 2 * self.window if brief else max(self.window // 2, 1)
+        self.queued, self.window_start = 0, now()
 
     cdef object act(self, int position, object step):
         action = step.kernel

@@ -41,14 +41,17 @@ def place_operands(flow: Flow, placements: Placements) -> None:
                 placements.setdefault(output, new_placement(output, aligned=False))
             if node.predicate is not None:
                 placements.setdefault(node.predicate, new_placement(node.predicate))
+            copies: dict[Node, Node] = {}
             for position, source in enumerate(node.inputs):
                 target = _target(cut, position, source, placements)
                 if target is None:
                     continue
                 if source.device is None:  # else `spanning` has just made the copy
-                    source = node.inputs[position] = source.copy(node.predicate)
-                    nodes.append(source)
-                placements[source] = target
+                    # A second copy reads the first, so that a product can store straight to that.
+                    copies[source] = copies.get(source, source).copy(node.predicate)
+                    node.inputs[position] = copies[source]
+                    nodes.append(copies[source])
+                placements[node.inputs[position]] = target
         nodes.append(node)
     flow.nodes = nodes
     for node in flow.kept:

@@ -209,6 +209,10 @@ def _join(graph: Graph, predicate: Value, branches: list[_Branch]) -> Any:
             else:
                 failure = _Failure(type(branch.error), str(branch.error))
                 values = [graph.insert(fail, (), (v.dims, v.dtype, failure))[0] for v in values]
+                # One with an element, as those may have none.
+                (trap,) = graph.insert(fail, (), ((), np.dtype(bool), failure))
+                for value in values:
+                    graph.add_dependency(value, trap)
         finals[id(branch)] = values
     reads = {v: None for branch in branches for v in branch.block.close(finals[id(branch)])}
     blocks = tuple(branch.block for branch in branches)
