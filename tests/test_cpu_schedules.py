@@ -1,5 +1,9 @@
 """The CPU's special schedules, on the host's vectors and on AVX2, at exact and run-time sizes."""
 
+import ctypes
+import mmap
+import sys
+
 import numpy as np
 import pytest
 
@@ -109,3 +113,20 @@ def test_a_convolution_of_an_upsampled_view():
     x, filters = floats(1, 7, 7, 64), floats(64, 64, 3, 3)
     got = mgrt.compile(lambda x: nn.conv(upsampled(mgrt, x), filters))(x)
     np.testing.assert_allclose(got, convolve(upsampled(np, x), filters, 0), atol=1e-3)
+
+
+def test_a_product_with_two_axes_of_columns():
+    product = mgrt.compile(lambda x, y: x @ mgrt.permute_dims(y, (2, 0, 1)))
+    for last in (130, 10, 14):
+        x, y = floats(20, 12), floats(12, 9, last)
+        np.testing.assert_allclose(product(x, y), x @ y.transpose(2, 0, 1), atol=1e-5)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses mprotect")
+def test_a_ragged_tile_stops_at_the_end_of_its_array():
+    page = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, 2 * page), np.int32)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page), page, 0) == 0
+    a = memory[page // 4 - 36 : page // 4].reshape(1, 4, 3, 3)
+    a[...] = rng.integers(-9, 9, a.shape)
+    np.testing.assert_array_equal(mgrt.compile(lambda a: a @ a.mT)(a), a @ a.mT)

@@ -228,6 +228,10 @@ class Addressing:
             name = f"llvm.masked.load.{mangled(element, whole)}.p0"
             zeros = Value("zeroinitializer", element, whole)
             loaded = function.call(name, element, whole, pointer, integer(1, "i32"), mask, zeros)
+            # For AVX2, LLVM 22 drops the mask of a whole register that it finds to be all false.
+            if whole * buffer.dtype.itemsize > 32 and (idle := _idle_lanes(guards, lanes)):
+                picks = [whole if lane in idle else pick for lane, pick in enumerate(picks)]
+                return function.shuffle(picks, loaded, zeros)
         else:
             vector = Value("", element, whole).type
             loaded = function.compute(element, whole, f"load {vector}, {pointer}, align 1")
@@ -311,6 +315,18 @@ class Addressing:
                 function.call(name, "void", 1, value, pointer, integer(1, "i32"), mask)
             else:
                 function.do(f"store {value}, {pointer}, align 1")
+
+
+def _idle_lanes(guards: Guards, lanes: Lanes) -> set[int]:
+    """The lanes in which a guard is known to fail."""
+    spreads = (spread(guard, lanes) for guard in guards)
+    return {
+        lane
+        for first, distances in spreads
+        if isinstance(first, int)
+        for lane, distance in enumerate(distances or ())
+        if first + distance < 0
+    }
 
 
 def _rounded(span: int, width: int) -> int:

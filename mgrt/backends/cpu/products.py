@@ -7,7 +7,7 @@ consecutive terms of each sum (the *split*), which are added across lanes at the
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, substitute
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule, Stream, power_of_two_above
@@ -52,13 +52,21 @@ def find_product(nest: Nest) -> Product | None:
     columns = [axis for axis in nest.axes if axis not in inputs.axes]
     rows = [axis for axis in nest.axes if axis not in weights.axes]
     # The last is the one for the vectors.
-    as_it_lies = not is_packable_now(weights)
-    columns.sort(key=lambda a: (as_it_lies and _is_consecutive(weights, a), length_of(a) >= 8))
+    if weights.attribute.buffer.padded:
+        columns.sort(key=lambda axis: -typical(_first_step(weights, axis)))
+    else:
+        as_it_lies = not is_packable_now(weights)
+        columns.sort(key=lambda a: (as_it_lies and _is_consecutive(weights, a), length_of(a) >= 8))
     return Product(node, inputs, weights, columns, rows) if columns else None
 
 
 def _is_consecutive(load: Scalar, axis: Expr) -> bool:
     return bool(coefficient(load.attribute.position, axis) == 1)
+
+
+def _first_step(load: Scalar, axis: Expr) -> Any:
+    position, origin = load.attribute.position, dict.fromkeys(load.axes, 0)
+    return substitute(position, origin | {axis: 1}) - substitute(position, origin)
 
 
 def _epilogue_length(nest: Nest) -> int:
@@ -138,11 +146,10 @@ def schedule(nest: Nest, target: Target) -> Schedule | None:
     if found is None:
         return None
     weights, column = found.weights, found.column
-    buffer, position, _ = weights.attribute
+    buffer = weights.attribute.buffer
     depth = dot = 1  # the terms in a vector, and how many of them share a lane
     if buffer.padded:
-        origin = dict.fromkeys(weights.axes, 0)
-        depth = substitute(position, origin | {column: 1}) - substitute(position, origin)
+        depth = _first_step(weights, column)
         dot = min(_bytes_at_once(found, target), depth)
     elif not _is_consecutive(weights, column):
         return None

@@ -166,6 +166,8 @@ def _along(
     if len(candidates) > 1 and (few := _few(candidates[-1])) and few.bit_count() > 1:
         # A whole number of vectors holds a whole number of these short rows.
         *_, before, last = candidates
+        # AVX2 masks bytes one by one, and the time to compile that grows faster than their number.
+        lanes = lanes if few == 3 else min(lanes, 16)
         loops |= {before: Loop(before, _lanes_for(before, lanes)), last: Loop(last, few)}
         return list(loops.values()), (before, last)
     for axis in reversed(candidates[-2:]):
