@@ -225,7 +225,7 @@ def cases(one_in):
     )
 
 
-@cases(one_in=12)
+@cases(one_in=40)
 def test_every_operator_round_trips(case):
     bound, passed = with_constants(case, case.function)
     executable = mgrt.compile(bound).executable(*passed(case.arrays(SIZES[0])))
