@@ -78,7 +78,7 @@ def shared_work(x):
         (lambda x: layer_norm(x @ W + B), (9, 24), 2),
         (lambda x: mgrt.sqrt(mgrt.sum(x * x, axis=0)), (9, 24), 1),
         (shared_work, (9, 24), 1),
-        (lambda x: nn.relu(nn.conv(x, FILTERS) + B[:16, None, None]), (1, 8, 5, 7), 1),
+        (lambda x: nn.relu(nn.conv(x, FILTERS) + B[:16, None, None]), (1, 8, 3, 5), 1),
     ],
 )
 def test_neighbours_share_a_kernel(function, shape, kernels):

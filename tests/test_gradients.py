@@ -286,6 +286,8 @@ def test_an_imported_model():
     assert_close(mgrt.grad(loss)(trainable.state, x)["w"], expected)
     step(x)
     assert_close(trainable.state["w"], w + expected)
+    with pytest.raises(mgrt.GraphError, match=r"capture `model\.state`"):
+        mgrt.compile(lambda weights, x: mgrt.grad(loss)(weights, x))(trainable.state, x)
 
 
 TIES = np.array([[[1, 1, 0, 0, 0, -2, 3, 3]]], np.float32)

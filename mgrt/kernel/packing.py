@@ -64,6 +64,14 @@ def pack(
     return [normalize(Nest(used, (store,), nest.predicate)), reader]
 
 
+def stored_apart(nest: Nest, axes: tuple[Expr, ...], value: Scalar) -> tuple[Nest, Scalar]:
+    """A nest that puts one of a nest's values in a temporary, and the load that takes it out."""
+    extents = [extent_of(axis) for axis in axes]
+    buffer, position = Buffer(value.dtype, sizes.product(extents)), row_major(axes, extents)
+    first = Nest(axes, (Store(buffer, position, value),), nest.predicate)
+    return first, scalar.load(buffer, position)
+
+
 def is_packable_now(operand: Scalar) -> bool:
     """Whether a load reads a constant through strides that no run-time size affects."""
     buffer, position, guards = operand.attribute

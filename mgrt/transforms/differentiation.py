@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import MethodType
@@ -134,6 +135,7 @@ class _Forward:
             results: list[Any] = []
             self.result_structure = flatten(result, results)
             self.results = [as_var(each, graph).value for each in results]
+        _refuse_passed_weights(graph, given)
 
     @property
     def result(self) -> Any:
@@ -154,6 +156,23 @@ class _Forward:
             seeds = [(y, _seed(y, leaf)) for y, leaf in zip(self.results, leaves, strict=True)]
             grads = tuple(map(copied, gradients(seeds, self.sources)))
         return tuple(unflatten(self.structure, grads))
+
+
+def _refuse_passed_weights(graph: Graph, given: list[Var]) -> None:
+    """A trace cannot see that an argument is a model's weight, whose reads it would then miss."""
+    state = getattr(graph, "state", ())
+    captured = {each.initial for each in state}
+    values = {var.value for var in given}
+    unasked = [each for each in state if id(each.tensor) in _weights and each.initial not in values]
+    passed = [(v.dtype, v.dims) for v in values - captured if v.op.primitive is INPUT]
+    forms = [(each.initial.dtype, each.initial.dims) for each in unasked]
+    if passed and not Counter(passed) - Counter(forms):
+        raise GraphError(
+            located(
+                "these arguments look like a model's weights, but the model reads its own; "
+                "let the compiled function capture `model.state` instead of passing it in"
+            )
+        )
 
 
 def _new_tag(graph: Graph) -> int:

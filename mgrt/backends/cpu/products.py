@@ -15,7 +15,7 @@ from mgrt.backends.cpu.target import Target
 from mgrt.kernel import scalar
 from mgrt.kernel.loops import TYPICAL_SIZE, Nest, factors, length_of, stride, typical
 from mgrt.kernel.normal_form import Run, contiguous_runs
-from mgrt.kernel.packing import is_packable_now, pack
+from mgrt.kernel.packing import is_packable_now, pack, stored_apart
 from mgrt.kernel.scalar import Scalar
 
 LATENCY_SLOTS = 8  # accumulators that keep two multiply-add units with a latency of four busy
@@ -79,6 +79,12 @@ def prepare(nest: Nest, target: Target) -> list[Nest] | None:
     found = find_product(nest)
     if found is None:
         return None
+    if _stores_across_columns(nest, found):
+        # A tile of the transposing schedule stores whole vectors, where this one would scatter.
+        axes = (*(axis for axis in nest.axes if axis != found.column), found.column)
+        sums, total = stored_apart(nest, axes, found.node)
+        finish = nest.rewrite(replace=lambda node: total if node is found.node else node)
+        return [*(prepare(sums, target) or [sums]), finish]
     if _reads_across_rows(found):
         others = [(axis,) for axis in nest.axes if axis in found.inputs.axes]
         *copies, nest = pack(nest, found.inputs, [*others, found.terms])
@@ -110,6 +116,11 @@ def _bytes_at_once(found: Product, target: Target) -> int:
         return 1
     usable = (n for n in target.byte_dots if n == 2 or dtypes == ("u1", "i1"))
     return next(usable, 1) if _is_consecutive(found.inputs, found.terms[-1]) else 1
+
+
+def _stores_across_columns(nest: Nest, found: Product) -> bool:
+    is_large = length_of(found.column) >= 8 and length_of(*found.rows) >= MANY_ROWS
+    return is_large and nest.axes[-1] in found.rows
 
 
 def _reads_across_rows(found: Product) -> bool:
