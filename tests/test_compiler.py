@@ -193,3 +193,14 @@ def test_sizes_that_need_a_large_input():
     for length in (480, 800):
         frames = floats(length // 160, 160)
         np.testing.assert_allclose(gram(frames.ravel()), frames.T @ frames, atol=1e-5)
+
+
+def test_a_chain_of_shuffles_keeps_its_indices_short():
+    def shuffled(xp, x):
+        for _ in range(8):
+            x = xp.reshape(x.T, x.shape)
+        return x
+
+    compiled = mgrt.compile(lambda x: shuffled(mgrt, x))
+    for x in (floats(6, 10), floats(7, 9)):
+        np.testing.assert_array_equal(compiled(x), shuffled(np, x))

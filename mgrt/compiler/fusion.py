@@ -13,7 +13,7 @@ from math import inf
 
 from mgrt._core.guards import SizeContext
 from mgrt._core.primitive import Kind
-from mgrt._core.sizes import Expr, extent_of, product
+from mgrt._core.sizes import Expr, extent_of, is_axis, product
 from mgrt.compiler.elements import Access, Reader
 from mgrt.compiler.flow import Flow, Node
 from mgrt.kernel import Dim, scalar
@@ -23,6 +23,7 @@ from mgrt.kernel.scalar import Scalar
 
 MAX_FUSED = 384  # elements computed at one point of a kernel; bounds the time to compile it
 MAX_EPILOGUE = 48
+MAX_QUOTIENTS = 12  # in one index; each reshape of a transpose multiplies them
 MAX_ROW = 1 << 15  # a longer row leaves the cache between two passes, and deserves many threads
 MAX_ROW_PASSES = 3  # what a softmax or a norm makes over its row
 FEW_ELEMENTS = 256  # repeating this little work is cheaper than another kernel
@@ -57,6 +58,16 @@ class Group:
 def fuse(flow: Flow, size_context: SizeContext, stored: set[Node], enabled: bool) -> list[Group]:
     """The kernels, in the order in which they run. The nodes in `stored` must reach memory."""
     return _Fuser(flow, size_context, stored, enabled).run()
+
+
+def _quotients(dim: Dim) -> int:
+    """How many quotients of loop variables an index has, when it is written out."""
+    atoms = (atom for atoms, _ in getattr(dim, "terms", ()) for atom in atoms)
+    return sum(
+        1 + _quotients(atom.left)
+        for atom in atoms
+        if atom.kind == "floordiv" and any(map(is_axis, atom.expr.symbols))
+    )
 
 
 class _Fuser(Reader):
@@ -115,6 +126,8 @@ class _Fuser(Reader):
     def place(self, node: Node) -> None:
         uses = self.current_uses(node)
         must_store = node in self.stored or node in self.epilogue_ends
+        if node not in self.in_epilogue:
+            must_store |= any(sum(map(_quotients, at.index)) > MAX_QUOTIENTS for _, at in uses)
         if not must_store:
             is_free = node.kind == Kind.VIEW and len(uses) <= MAX_FUSED
             if is_free or node in self.in_epilogue or self.can_inline(node, uses):
