@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as npst
 from layouts import LAYOUTS
 
 import mgrt
-from mgrt._core.dtypes import DTYPES
+from mgrt._core.dtypes import NAMES, as_dtype
 from mgrt._core.tensor import empty, from_dlpack, from_numpy
 
 
@@ -109,7 +109,7 @@ def test_read_only_memory_stays_so():
             tensor[:2]._assign(counting(2))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", list(map(as_dtype, NAMES)), ids=str)
 def test_dlpack_shares_every_dtype(dtype):
     class Foreign:
         def __dlpack__(self):  # as before DLPack 1.0
