@@ -3,11 +3,13 @@
 `program.compile_graph` is the pipeline, and reads from top to bottom:
 
 1. `flow` copies the graph into one list of nodes, with composites and branches laid flat.
-2. `rewrites` folds constants and simplifies.
-3. `fusion` decides which nodes are stored, and which kernel computes each of the others.
-4. `lowering` builds a loop nest for each kernel, and chooses the layout of what it stores.
-5. `updates` turns new values of written inputs back into stores in place.
-6. The back end renders the nests, and `cache` keeps the machine code.
+2. `folding` computes what depends on constants alone, and `rewrites` simplifies.
+3. `spanning` gives each node its device, and `cuts` finds the loops and host calls between kernels.
+4. `fusion` decides which nodes are stored, and which kernel computes each of the others.
+5. `lowering` builds a loop nest for each kernel, and chooses the layout of what it stores.
+6. `updates` turns new values of written inputs back into stores in place.
+7. The back end renders the nests, and `cache` keeps the machine code.
+8. `memory` repeats or swaps steps until the program fits its budget.
 """
 
 from mgrt.compiler.flow import Traced
