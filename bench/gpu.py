@@ -25,6 +25,7 @@ import mgrt
 from bench import gpu_networks
 from bench.models import BENCHMARKS
 from bench.peers import onnxruntime_model
+from bench.training import mlp_loss, normal
 from mgrt.cli.comparison import OURS, TOLERANCE, Comparison, relative_error
 from mgrt.cli.programs import PROGRAMS, ArrayProgram
 from mgrt.cli.tables import comparison_table
@@ -193,6 +194,45 @@ def resnet(batch: int, options: argparse.Namespace) -> list[Race]:
     return both_ways(ours, peer, expected, HALF_TOLERANCE, options.tuned and batch == 1)
 
 
+def decoding(options: argparse.Namespace) -> list[Race]:
+    positions = range(gpu_networks.Decoder.CONTEXT)
+    arrays = [np.array([position]) for position in positions]
+    on_cpu = gpu_networks.torch_decoder("cpu")
+    expected = gpu_networks.decode(lambda *xs: on_cpu(*map(torch.tensor, xs)).numpy(), arrays)
+    first = np.zeros(1, np.int64), arrays[0]
+    _, peer = torch_contestants(gpu_networks.torch_decoder("cuda"), first, options.tuned)
+    contestants = {
+        OURS: Contestant(gpu_networks.decode, (gpu_networks.mgrt_decoder(DEVICE), positions)),
+        PEER: Contestant(gpu_networks.decode, (lambda *xs: peer.function(*xs)[0], arrays)),
+    }
+    return [Race(ROUND_TRIP, contestants, expected)]
+
+
+def training_step(options: argparse.Namespace) -> list[Race]:
+    """The rate is so low that the loss stays comparable, however often each side has been run."""
+    rng, rate, width = np.random.default_rng(0), 1e-7, 256
+    shapes = [(width, width), (width,), (width, width), (width,), (width, 10), (10,)]
+    initial = [normal(rng, shape, width**-0.5) for shape in shapes]
+    batch = normal(rng, (64, width)), normal(rng, (64, 10))
+    ours = [mgrt.asarray(each, device=DEVICE) for each in initial]
+    theirs = [torch.tensor(each, device="cuda") for each in initial]
+
+    def our_step(*data: Any) -> Any:
+        loss, grads = mgrt.value_and_grad(partial(mlp_loss, mgrt.nn.relu))(ours, *data)
+        for weight, grad in zip(ours, grads, strict=True):
+            mgrt.add_update(weight, grad, beta=-rate)
+        return loss
+
+    def their_step(*data: Any) -> Any:
+        grads, loss = torch.func.grad_and_value(partial(mlp_loss, torch.relu))(theirs, *data)
+        for weight, grad in zip(theirs, grads, strict=True):
+            weight.sub_(grad, alpha=rate)
+        return loss
+
+    expected = mlp_loss(partial(np.maximum, 0), initial, *batch)
+    return both_ways(Contestant(mgrt.compile(our_step, device=DEVICE), batch), their_step, expected)
+
+
 def eager_add(options: argparse.Namespace) -> list[Race]:
     x, wait = np.arange(16, dtype=np.float32), mgrt.CompNode(DEVICE).synchronize
     contestants = {
@@ -213,6 +253,8 @@ WORK: dict[str, Callable[[argparse.Namespace], list[Race]]] = {
     "minilm-128, float16": partial(minilm, "minilm-128", torch.float16),
     "resnet-18, float16": partial(resnet, 1),
     "resnet-18, float16, batch 32": partial(resnet, 32),
+    "gpt-2, 128 words": decoding,
+    "training step, batch 64": training_step,
     "eager-add": eager_add,
 }
 

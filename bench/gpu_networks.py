@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -130,3 +131,82 @@ def torch_resnet18(dtype: torch.dtype, device: str) -> Function:
 
     classify = resnet18(functional.conv2d, functional.max_pool2d, functional.relu, convert)
     return lambda images: classify(convert(images))
+
+
+class Decoder:
+    """A small GPT-2 with random weights and a key-value cache, over an array namespace."""
+
+    LAYERS, HEADS, WIDTH, WORDS, CONTEXT = 6, 6, 384, 8192, 128
+
+    def __init__(self, xp: Any, nn: Any, weight: Function, state: Function) -> None:
+        rng, width = np.random.default_rng(0), self.WIDTH
+
+        def parameter(*shape: int) -> Any:
+            return weight(rng.standard_normal(shape, np.float32) / math.sqrt(shape[0]))
+
+        def cache() -> Any:
+            return state(np.zeros((self.HEADS, self.CONTEXT, width // self.HEADS), np.float32))
+
+        self.xp, self.nn = xp, nn
+        self.words, self.places = parameter(self.WORDS, width), parameter(self.CONTEXT, width)
+        shapes = (width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)
+        self.layers = [
+            [(parameter(*shape), parameter(shape[1])) for shape in shapes]
+            for _ in range(self.LAYERS)
+        ]
+        self.caches = [(cache(), cache()) for _ in range(self.LAYERS)]
+
+    def next_word(self, x: Any, attend: Function) -> Any:
+        """`attend(query, key, value, caches)` stores the key and the value, and gives the mix."""
+        for (project, mix, up, down), caches in zip(self.layers, self.caches, strict=True):
+            heads = (self.norm(x) @ project[0] + project[1]).reshape((3, self.HEADS, 1, -1))
+            x = x + attend(heads[0], heads[1], heads[2], caches).reshape((1, -1)) @ mix[0] + mix[1]
+            hidden = self.nn.gelu(self.norm(x) @ up[0] + up[1])
+            x = x + hidden @ down[0] + down[1]
+        return self.xp.argmax(self.norm(x) @ self.words.T, axis=-1)
+
+    def norm(self, x: Any) -> Any:
+        return self.nn.layer_norm(x) if self.xp is mgrt else self.nn.layer_norm(x, x.shape[-1:])
+
+
+def mgrt_decoder(device: str) -> Function:
+    """A step from a word and its position, an int: attention covers only the words so far."""
+    model = Decoder(mgrt, mgrt.nn, np.asarray, partial(mgrt.asarray, device=device))
+
+    def step(word: Any, position: int) -> Any:
+        def attend(query: Any, key: Any, value: Any, caches: tuple[Any, Any]) -> Any:
+            for cache, new in zip(caches, (key, value), strict=True):
+                cache[:, position : position + 1] = new
+            return mgrt.nn.attention(query, *(cache[:, : position + 1] for cache in caches))
+
+        x = mgrt.take(model.words, word, axis=0) + mgrt.asarray(model.places)[position]
+        return model.next_word(x, attend)
+
+    return mgrt.compile(step, device=device)
+
+
+def torch_decoder(device: str) -> Function:
+    """The same with the position in an array and a mask, as a captured graph has fixed shapes."""
+    convert = partial(torch.tensor, device=device)
+    model = Decoder(torch, functional, convert, convert)
+
+    def step(word: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        mask = torch.arange(model.CONTEXT, device=position.device)[None] <= position
+
+        def attend(query: Any, key: Any, value: Any, caches: tuple[Any, Any]) -> Any:
+            for cache, new in zip(caches, (key, value), strict=True):
+                cache.index_copy_(1, position, new)
+            arrays = (each[None] for each in (query, *caches))
+            return functional.scaled_dot_product_attention(*arrays, attn_mask=mask)
+
+        return model.next_word(model.words[word] + model.places[position], attend)
+
+    return step
+
+
+def decode(step: Function, positions: Sequence[Any]) -> np.ndarray:
+    """The words that greedy decoding gives, each of which comes back to the host."""
+    words = [np.zeros(1, np.int64)]
+    for position in positions:
+        words.append(step(words[-1], position))
+    return np.concatenate(words)

@@ -288,6 +288,35 @@ def test_touches_only_constants_before_the_wait(name):
     assert_waits_first(compiled(name)[1])
 
 
+def test_a_growing_cache_needs_no_new_kernels():
+    keys, values = (mgrt.zeros((2, 40, 8), device="gpu0") for _ in range(2))
+
+    @mgrt.compile
+    def step(x, position):
+        keys[:, position : position + 1], values[:, position : position + 1] = x, -x
+        return mgrt.nn.attention(x, keys[:, : position + 1], values[:, : position + 1])
+
+    words = random(2, 40, 8)
+    for position in range(3):
+        step(words[:, position : position + 1].copy(), position)
+    with recording() as kernels:
+        for position in range(3, 40):
+            result = step(words[:, position : position + 1].copy(), position)
+    assert not kernels
+    expected = softmax(np, words[:, -1:] @ words.mT / 8**0.5) @ -words
+    np.testing.assert_allclose(np.asarray(result), expected, atol=1e-5)
+
+
+def test_small_independent_kernels_share_a_launch():
+    ours = mgrt.compile(lambda x, y, z: (x + 1, y.T * 2, -z), device="gpu0")
+    for n in (300, 5, 129):
+        x, y, z = random(n), random(3, n + 1), random()
+        with recording() as kernels:
+            results = ours(x, y, z)
+        assert len(kernels) <= 1
+        assert all(map(np.array_equal, results, (x + 1, y.T * 2, -z)))
+
+
 def test_a_branch_that_is_not_taken_still_waits():
     branch = mgrt.compile(
         lambda x, w: mgrt.cond(mgrt.sum(x) > 0, lambda: x @ w, lambda: -x), device="gpu0"

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Protocol, runtime_checkable
 
-from mgrt.kernel.chains import Chain, chain
+from mgrt.kernel.chains import Chain, are_independent, chain, is_pipeline
 from mgrt.kernel.loops import Nest
 from mgrt.kernel.scalar import Buffer
 
@@ -32,21 +32,9 @@ def longest_chain(
     """The longest start of a sequence of nests that the back end will run as one kernel."""
     for length in range(len(nests), 1, -1):
         stages = nests[:length]
-        if _is_pipeline(stages):
+        if is_pipeline(stages) or are_independent(stages):
             inside = count_uses(stage.buffers for stage in stages)
             joined = chain(stages, {buffer for buffer, n in inside.items() if n == uses[buffer]})
             if backend.can_render(joined):
                 return joined
     return None
-
-
-def _is_pipeline(stages: Sequence[Nest]) -> bool:
-    """Whether each stage feeds the next, and none writes what it or an earlier one reads."""
-    seen: set[Buffer] = set()
-    for number, stage in enumerate(stages):
-        seen.update(node.attribute.buffer for node in stage.nodes if node.op == "load")
-        if number and not seen.issuperset(stages[number - 1].written):
-            return False
-        if stage.predicate is not stages[0].predicate or not seen.isdisjoint(stage.written):
-            return False
-    return True

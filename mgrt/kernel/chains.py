@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, permutations
 from typing import NamedTuple
 
 from mgrt._core.sizes import Expr
@@ -70,3 +70,23 @@ def _linked(stages: Sequence[Nest], privacy: Sequence[bool]) -> Chain:
 
 def stages_of(nest: Nest) -> list[Nest]:
     return nest.stages if isinstance(nest, Chain) else [nest]
+
+
+def is_pipeline(stages: Sequence[Nest]) -> bool:
+    """Whether each stage feeds the next, and none writes what it or an earlier one reads."""
+    seen: set[Buffer] = set()
+    for number, stage in enumerate(stages):
+        seen.update(node.attribute.buffer for node in stage.nodes if node.op == "load")
+        if number and not seen.issuperset(stages[number - 1].written):
+            return False
+        if stage.predicate is not stages[0].predicate or not seen.isdisjoint(stage.written):
+            return False
+    return True
+
+
+def are_independent(stages: Sequence[Nest]) -> bool:
+    """Whether stages may run at the same time: none touches what another writes."""
+    return all(
+        one.predicate is other.predicate and set(one.written).isdisjoint(other.buffers)
+        for one, other in permutations(stages, 2)
+    )

@@ -13,7 +13,8 @@ what, and follows from the nest's structure:
 | sequential statements | `procedures`: a thread for each point |
 
 Before that, `splitting` cuts up the nests that would leave most of the device idle. A chain
-of nests is one kernel if `inlining`, `prologues` or `attention` has a plan for it.
+of nests is one kernel if they are small and independent, or if `inlining`, `prologues` or
+`attention` has a plan for it.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ from mgrt.backends.cuda import (
 )
 from mgrt.backends.cuda.products import find_product, pack_weights
 from mgrt.backends.cuda.splitting import split
-from mgrt.kernel.chains import Chain
+from mgrt.kernel.chains import Chain, are_independent
 from mgrt.kernel.loops import ENTRY, Nest, Rendered
 from mgrt.kernel.procedures import expand, statements
 
@@ -48,7 +49,7 @@ PRELUDE = Path(__file__).with_name("prelude.cuh").read_text()
 
 class CudaBackend:
     copies_padding = False
-    longest_chain = 3
+    longest_chain = 6
 
     def __init__(self, node: CudaNode) -> None:
         self.gpu = node.gpu
@@ -64,6 +65,11 @@ class CudaBackend:
 
     def _plan(self, chain: Chain) -> Callable[[], Rendered] | None:
         processors = self.gpu.multiprocessors
+        if are_independent(chain.stages):
+            are_small = all(points.is_small(stage, processors) for stage in chain.stages)
+            return partial(points.side_by_side, chain) if are_small else None
+        if len(chain.links) > 3:
+            return None
         if (nest := inlining.inline(chain)) and (shared := rows.plan(nest, processors)):
             return partial(rows.render, chain, nest, shared)
         if len(chain.links) == 2:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from mgrt._core.sizes import ceil_div, extent_of
 from mgrt.backends.cuda.writer import VECTOR, KernelWriter, is_wide, is_wide_load, span
-from mgrt.kernel.loops import Nest, Rendered
+from mgrt.kernel import Dim
+from mgrt.kernel.chains import Chain
+from mgrt.kernel.loops import Nest, Rendered, length_of
+from mgrt.kernel.procedures import statements
 
 THREADS = 128
 RESIDENT_THREADS = 2048  # on a multiprocessor
@@ -21,6 +24,27 @@ def render(nest: Nest, processors: int) -> Rendered:
         is_worth_it = isinstance(points, int) and _is_all_wide(nest)
         return _wide(nest) if is_worth_it else _spread(nest, 1)
     return _wide(nest) if _is_all_wide(nest) else _spread(nest, VECTOR)
+
+
+def is_small(nest: Nest, processors: int) -> bool:
+    """Whether a nest is elementwise work that does not fill the device."""
+    is_plain = not nest.reductions and statements(nest) is None
+    return is_plain and length_of(*nest.axes) < processors * RESIDENT_THREADS
+
+
+def side_by_side(chain: Chain) -> Rendered:
+    """Small stages that do not depend on one another, each in blocks of its own."""
+    out = KernelWriter(chain)
+    out.await_inputs()
+    blocks: Dim = 0
+    for stage in chain.stages:
+        points, start = span(stage.axes), out.index(blocks)
+        point = out.let("point", f"((Index)blockIdx.x - {start}) * {THREADS} + (int)threadIdx.x")
+        with out.when(f"{point} >= 0", f"{point} < {out.index(points)}"):
+            out.bind(stage.axes, point)
+            out.store_point(stage.stores)
+        blocks += ceil_div(points, THREADS)
+    return out.finish(blocks, THREADS)
 
 
 def _is_all_wide(nest: Nest) -> bool:

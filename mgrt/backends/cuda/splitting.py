@@ -34,7 +34,7 @@ def _row_suits_a_block(nest: Nest, rows: tuple[Expr, ...]) -> bool:
     """Whether a row has hardly more points than its reductions have terms."""
     points = span(axis for axis in nest.axes if axis not in rows)
     terms = (span(node.attribute.axes) for node in nest.reductions)
-    return any(nonnegative(2 * length + BLOCK_POINTS - points) for length in terms)
+    return any(n == points or nonnegative(2 * n + BLOCK_POINTS - points) for n in terms)
 
 
 def _is_long(nest: Nest, node: Scalar) -> bool:
