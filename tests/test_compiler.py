@@ -204,3 +204,10 @@ def test_a_chain_of_shuffles_keeps_its_indices_short():
     compiled = mgrt.compile(lambda x: shuffled(mgrt, x))
     for x in (floats(6, 10), floats(7, 9)):
         np.testing.assert_array_equal(compiled(x), shuffled(np, x))
+
+
+def test_only_the_weights_of_products_lose_their_denormals():
+    tiny, x = np.full((20, 20), 1e-40, np.float32), np.full((20, 20), 1e30, np.float32)
+    summed = mgrt.compile(lambda x: mgrt.sum(x * tiny, axis=0))(x)
+    np.testing.assert_allclose(summed, (x * tiny).sum(axis=0), rtol=1e-6)
+    assert not mgrt.compile(lambda x: x @ tiny)(x).any()

@@ -60,7 +60,7 @@ class Lowering(Reader):
         self.consumers = flow.consumers()
         self.status = Buffer(scalar.INT64, 3)
         self.errors: list[ErrorMaker] = []
-        self.constants: dict[Constant, Buffer] = {}
+        self.constants: dict[tuple[Constant, bool], Buffer] = {}
         self.values: dict[tuple[Node, Access], Scalar] = {}
 
     def lower(self, group: Group) -> Nest:
@@ -124,11 +124,11 @@ class Lowering(Reader):
         number = 0 if 0 in node.dims else single_number(node)
         if number is not None:
             return scalar.const(number, node.dtype)
-        placement = self.placement(node)
+        placement = self.placement(node, is_weight=access.direct)
         guards = () if placement.buffer.immediate else access.guards
         return scalar.load(placement.buffer, placement.position(access.index), guards)
 
-    def placement(self, node: Node) -> Placement:
+    def placement(self, node: Node, is_weight: bool = False) -> Placement:
         if node.primitive is not CONSTANT:
             return new_placement(node) if 0 in node.dims else self.placements[node]
         (constant,) = node.attributes
@@ -136,8 +136,11 @@ class Lowering(Reader):
             if "contiguous" not in constant.derived:
                 constant.derived["contiguous"] = Constant(constant.array)
             constant = constant.derived["contiguous"]
-        buffer = Buffer(node.dtype, constant.array.size, constant, aligned=False)
-        return Placement(self.constants.setdefault(constant, buffer), dense_strides(node.dims))
+        buffer = Buffer(
+            node.dtype, constant.array.size, constant, aligned=False, is_weight=is_weight
+        )
+        buffer = self.constants.setdefault((constant, is_weight), buffer)
+        return Placement(buffer, dense_strides(node.dims))
 
     def check(self, node: Node, value: Scalar, limit: Dim, error: ErrorMaker, at: Access) -> Scalar:
         code = self.error_code(node, error)

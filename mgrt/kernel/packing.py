@@ -27,7 +27,7 @@ def pack(
     inside the blocks come last, in the order of `blocks`. So with `order = [(n,), (k,)]` and
     `blocks = {(n,): 16}` the layout is `[n // 16][k][n % 16]`.
 
-    A constant is packed now, once for all the variants that use it, and its denormals become zero.
+    A constant is packed now, once for all its variants, and weights lose their denormals.
     Anything else is packed by a first nest.
     """
     blocks = blocks or {}
@@ -40,6 +40,7 @@ def pack(
 
     constant = _packed_constant(operand, order, blocks)
     buffer = Buffer(operand.dtype, sizes.product(extents), constant, padded=bool(blocks))
+    buffer.is_weight = operand.attribute.buffer.is_weight
     packed = scalar.load(buffer, row_major(digits, extents))
     reader = merge(nest.rewrite(replace=lambda node: packed if node is operand else node), order)
     if constant is not None:
@@ -98,10 +99,12 @@ def _packed_constant(
     source, view, view_key = strided_view(operand, [axis for run in order for axis in run])
     extents = tuple(length_of(*run) for run in order)
     cuts = tuple((order.index(run), length) for run, length in blocks.items())
-    key = (view_key, extents, cuts)
+    is_weight = operand.attribute.buffer.is_weight
+    key = (view_key, extents, cuts, is_weight)
     if key not in source.derived:
         source.derived[key] = Constant(_in_blocks(view.reshape(extents), dict(cuts)))
-        _zero_denormals(source.derived[key].tensor.numpy())
+        if is_weight:
+            _zero_denormals(source.derived[key].tensor.numpy())
     packed: Constant = source.derived[key]
     return packed
 

@@ -64,6 +64,8 @@ class Buffer:
     aligned: bool = True
     # Made by `packing`: its blocks are whole, so reading to the end of one needs no guard.
     padded: bool = False
+    # A constant operand of a matmul or convolution, whose denormals may count as zero.
+    is_weight: bool = False
 
 
 class Address(NamedTuple):

@@ -151,7 +151,7 @@ def _weights(found: Product, tap: Expr, tiling: Tiling, point: Expr, group: Dim)
         source.derived[key, tiling] = Constant(evaluated.astype(FLOAT32))
     constant = source.derived[key, tiling]
     position = row_major([point, group, *others], constant.array.shape)
-    return scalar.load(Buffer(FLOAT32, constant.array.size, constant), position)
+    return scalar.load(Buffer(FLOAT32, constant.array.size, constant, is_weight=True), position)
 
 
 @cache
