@@ -5,6 +5,7 @@ on a `Var`. The compiler, the back ends and the ONNX importer load on first use.
 """
 
 from importlib import import_module as _import_module
+from os.path import dirname as _dirname
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
@@ -23,6 +24,8 @@ from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var
 from mgrt.loading import load
 from mgrt.ops import *  # noqa: F403
+from mgrt.ops.custom.libraries import load_op_library
+from mgrt.ops.custom.operators import define_elementwise, define_host_op, registered_ops
 from mgrt.transforms.captures import constant
 from mgrt.transforms.compiled import compile
 from mgrt.transforms.control import cond, switch
@@ -32,9 +35,10 @@ from mgrt.transforms.loops import scan, while_loop
 from mgrt.transforms.plans import write_plan
 
 if _TYPE_CHECKING:
-    from mgrt import cuda, debug, nn, onnx, random  # noqa: F401
+    from mgrt import api, cuda, debug, nn, onnx, random  # noqa: F401
+    from mgrt.cli.measuring import benchmark
 
-_SUBMODULES = ("cuda", "debug", "nn", "onnx", "random")
+_SUBMODULES = ("api", "cuda", "debug", "nn", "onnx", "random")
 
 __all__ = [
     "CompNode",
@@ -49,17 +53,23 @@ __all__ = [
     "Run",
     "Tensor",
     "Var",
+    "benchmark",
     "bfloat16",  # noqa: F405
     "checkpoint",
     "compile",
     "cond",
     "constant",
     "counters",
+    "define_elementwise",
+    "define_host_op",
     "env",
     "finalize",
+    "get_include",
     "grad",
     "load",
+    "load_op_library",
     "profiler",
+    "registered_ops",
     "scan",
     "session",
     "stop_gradient",
@@ -81,9 +91,16 @@ _hooks.install(
 )
 
 
+def get_include() -> str:
+    """The folder in which Cython finds `mgrt.api`, and a C compiler `<mgrt/op.h>`."""
+    return _dirname(_dirname(__file__))
+
+
 def __getattr__(name: str) -> _Any:
     if name in _SUBMODULES:
         return _import_module(f"mgrt.{name}")
+    if name == "benchmark":
+        return _import_module("mgrt.cli.measuring").benchmark
     if name == "bfloat16":  # the package that defines it is slow to import
         return _dtypes.bfloat16()
     raise AttributeError(f"module 'mgrt' has no attribute {name!r}")

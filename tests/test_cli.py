@@ -61,7 +61,7 @@ def test_run_prints_and_saves_the_outputs(folder, capsys, device, words):
         ("run m.onnx --device abacus", "abacus"),
         ("bench m.onnx --shape x=3y", "expected a shape such as"),
         ("bench lstm-cell --shape 3", "are for a model"),
-        ("bench lstm", "neither a file nor one of"),
+        ("bench lstm-cel", "neither a file nor one of"),
     ],
 )
 def test_an_error_is_one_line(folder, capsys, words, message):

@@ -3,6 +3,7 @@
 """The element types."""
 
 import numpy as cnp
+from typing_extensions import TypeAlias
 
 NAMES: tuple[str, ...] = (
     "bool",
@@ -19,6 +20,7 @@ NAMES: tuple[str, ...] = (
     "float32",
     "float64",
 )
+DType: TypeAlias = int
 
 def bfloat16() -> cnp.dtype:
     """The dtype, imported on first use."""

@@ -120,4 +120,7 @@ class Plan:
     def arenas(self) -> tuple[ArenaPlan, ...]:
         """Where each intermediate is, for each node. Those of a dynamic size are not planned."""
 
+    def new_context(self) -> Context:
+        """A straight line's steps, with an arena of their own."""
+
 class Context: ...

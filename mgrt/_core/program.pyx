@@ -142,9 +142,7 @@ cdef class Program:
         if self.script is not None:
             self.script.reserve(plan)
         elif self.idle is None and not self.step_forms.empty():
-            context = _new_context(self)
-            _bind(context, plan)
-            self.idle, self.idle_count = context, 1
+            self.idle, self.idle_count = plan.new_context(), 1
 
     def operators_by_slot(self) -> dict[int, Any]:
         """The operator behind each slot that a step writes."""
@@ -331,6 +329,12 @@ cdef class Plan:
             ArenaPlan(node, self.totals[at].nbytes, self.totals[at].lower_bound, tuple(buffers[at]))
             for at, node in enumerate(program.nodes)
         ])
+
+    def new_context(self) -> Context:
+        """A straight line's steps, with an arena of their own."""
+        cdef Context context = _new_context(self.program)
+        _bind(context, self)
+        return context
 
     cdef Storage new_arena(self, int node):
         try:

@@ -1,7 +1,9 @@
 cimport cython
+from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
-from mgrt._core.node cimport External
+from mgrt._core.node cimport External, Status
+from mgrt._core.pool cimport Pool
 from mgrt._core.program cimport Plan
 
 
@@ -42,3 +44,9 @@ cdef class Script:
 
     # Returns a Tensor for each late result, by its number.
     cdef dict run(self, Plan plan, const External* externals)
+
+
+# What runs of one plan need, for `walk`; None if any of them would need the GIL.
+cdef object native_walker(Plan plan)
+# One whole run on the externals at `addresses`. It looks for no signals.
+cdef const Status* walk(void* walker, Pool pool, const int64_t* addresses) noexcept nogil

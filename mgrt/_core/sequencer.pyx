@@ -17,7 +17,7 @@ from mgrt._core.env cimport settings
 from mgrt._core.memory cimport Storage, allocate
 from mgrt._core.node cimport READ, WRITE, CompNode, External, Launcher, Status, Step
 from mgrt._core.planner cimport Arena, Buffer, place
-from mgrt._core.pool cimport run_kernel
+from mgrt._core.pool cimport Pool, open_pool, run_steps
 from mgrt._core.program cimport Plan, Program, ResultForm, StepForm
 from mgrt._core.tensor cimport Tensor, wrap
 
@@ -34,6 +34,7 @@ cdef enum:
     FIRST_WINDOW = 16
 
 cdef double SECONDS_BETWEEN_SIGNALS = 0.02
+cdef Pool shared_pool = open_pool(0)
 
 
 @cython.final
@@ -203,7 +204,7 @@ cdef class Walker:
             if script.pieces[self.at].native and not settings.observing:
                 self.free_dead()
                 with nogil:
-                    self.run_natively()
+                    self.run_natively(shared_pool, True)
                 if self.status.code:
                     raise self.program.error(self.status.code, self.status.value, self.status.limit)
             elif (receiver := self.run_piece()) is not None:
@@ -247,7 +248,7 @@ cdef class Walker:
 
     # Without the GIL
 
-    cdef void run_natively(self) noexcept nogil:
+    cdef void run_natively(self, Pool pool, bint interruptible) noexcept nogil:
         """Goes on until a check fails, a piece needs the GIL, or it is time to look for signals."""
         cdef const Piece* pieces = self.script.pieces.data()
         cdef const Piece* piece
@@ -261,11 +262,10 @@ cdef class Walker:
             if piece.kind == KERNELS:
                 for position in range(piece.first, piece.end):
                     step = self.fill(position)
-                    if step.predicate < 0 or _is_set(step.launch.arguments[step.predicate]):
-                        run_kernel(&step.launch)
-                        if self.status.code:
-                            return
-                        work += step.launch.work
+                    run_steps(pool, step, 1, &self.status, settings.flush_denormals)
+                    if self.status.code:
+                        return
+                    work += step.launch.work
                 self.at += 1
             else:
                 self.turn(piece, not self.predicate(piece) or _is_set(self.predicate(piece)),
@@ -273,6 +273,8 @@ cdef class Walker:
             work += <int>STEP_WORK
             if work > <int>WORK_BETWEEN_CLOCKS:
                 work = 0
+                if not interruptible:
+                    continue
                 if not deadline:
                     deadline = now() + SECONDS_BETWEEN_SIGNALS
                 elif now() > deadline:
@@ -487,6 +489,26 @@ cdef class Walker:
     def address(self, int slot) -> int:
         """Where a slot is now."""
         return self.table[slot]
+
+
+cdef object native_walker(Plan plan):
+    cdef Script script = plan.program.script
+    for piece in script.pieces:
+        if not piece.native:
+            return None
+    cdef Walker walker = Walker(script, plan.program)
+    cdef vector[External] externals = vector[External](plan.program.external_count)
+    walker.begin(script, plan, externals.data())
+    return walker
+
+
+cdef const Status* walk(void* walker, Pool pool, const int64_t* addresses) noexcept nogil:
+    cdef int slot
+    for slot in range((<Walker>walker).program.external_count):
+        (<Walker>walker).table[slot] = addresses[slot]
+    (<Walker>walker).at = (<Walker>walker).status.code = 0
+    (<Walker>walker).run_natively(pool, False)
+    return &(<Walker>walker).status
 
 
 cdef inline bint _is_set(int64_t address) noexcept nogil:

@@ -1,48 +1,104 @@
-"""Race built-in programs against NumPy, or time an ONNX model."""
+"""Time an operator or a model, or race the built-in programs against NumPy."""
 
 from __future__ import annotations
 
 import argparse
-import time
+import json
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
-import numpy as np
 from rich.console import Console
-from rich.text import Text
 
 import mgrt
+from mgrt.cli import subjects
 from mgrt.cli.comparison import OURS, compare
-from mgrt.cli.inputs import add_inputs_argument, assign, make_up, read_inputs
+from mgrt.cli.inputs import add_inputs_argument
+from mgrt.cli.measuring import Measurement, benchmark
 from mgrt.cli.programs import PROGRAMS, ArrayProgram
-from mgrt.cli.tables import comparison_table, format_time, new_table
-from mgrt.cli.timing import QUICK, Contestant, race
+from mgrt.cli.reports import plot, show
+from mgrt.cli.tables import comparison_table
+from mgrt.cli.timing import QUICK
 
 _NAMES = ", ".join(program.name for program in PROGRAMS)
+_NOT_FOR_PROGRAMS = ("inputs", "shape", "dtype", "set", "sweep", "profile", "alone", "json", "plot")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", nargs="?", help=f"an .onnx file, or one of {_NAMES}")
+    parser.add_argument("target", nargs="?", help=f"an operator, a model, or one of {_NAMES}")
     add_inputs_argument(parser)
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--shape",
         action="append",
         default=[],
         metavar="[NAME=]AxBxC",
-        help="the shape of a model's input that is to be made up; may be repeated",
+        help="the shape of an input that is to be made up; may be repeated",
     )
+    add("--dtype", help="of an operator's inputs; float32 by default")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="an operator's keyword")
+    add("--sweep", metavar="A,B,C", help="the sizes that N stands for in the shapes")
+    add("--library", action="append", default=[], metavar="FILE", help="load an operator library")
+    add("--profile", action="store_true", help="also show the time of each kernel")
+    add("--alone", action="store_true", help="compare with no other package")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--plot", type=Path, metavar="FILE", help="also draw them, with matplotlib")
 
 
 def execute(options: argparse.Namespace) -> None:
+    for library in options.library:
+        mgrt.load_op_library(library)
     programs = [each for each in PROGRAMS if options.target in (None, each.name)]
     if not programs:
-        if not Path(options.target).exists():
-            raise ValueError(f"{options.target!r} is neither a file nor one of {_NAMES}")
-        _time_model(options)
-    elif options.inputs or options.shape:
-        raise ValueError("inputs and --shape are for a model; the built-in programs have their own")
+        _measure(options)
+    elif any(getattr(options, name) for name in _NOT_FOR_PROGRAMS):
+        raise ValueError("inputs and options are for a model or an operator, not built-in programs")
     else:
         _race_programs(programs, options.device)
+
+
+def _measure(options: argparse.Namespace) -> None:
+    if Path(options.target).is_file():
+        prepare = subjects.model
+    elif subjects.find_operator(options.target) is not None:
+        prepare = subjects.operator
+    else:
+        raise ValueError(f"{options.target!r} is neither a file nor one of the operators, {_NAMES}")
+    if options.plot:
+        import_module("matplotlib")  # now, rather than after the wait
+    console, results = Console(), list[Measurement]()
+    sweep = _swept(options.shape, options.sweep)
+    for number, shapes in enumerate(sweep, 1):
+        with console.status(f"timing {number} of {len(sweep)}", refresh_per_second=2):
+            subject = prepare(options, shapes)
+            result = benchmark(
+                subject.function,
+                *subject.arguments,
+                device=options.device,
+                name=subject.name,
+                expected=subject.expected,
+                peers=subject.peers,
+                profile=options.profile,
+            )
+        results.append(result)
+    show(console, results, _setting(options.device))
+    if options.json:
+        options.json.write_text(json.dumps([each.as_dict() for each in results], indent=2))
+    if options.plot:
+        plot(results, f"{options.target} on {_setting(options.device)}", options.plot)
+
+
+def _swept(shapes: list[str], sweep: str | None) -> list[list[str]]:
+    """The shapes for each size of a sweep."""
+    if sweep is None:
+        return [shapes]
+    parts = [shape.rpartition("=") for shape in shapes]
+    if not any("N" in sizes for _, _, sizes in parts):
+        raise ValueError("--sweep needs a shape with an N in it, such as --shape Nx384")
+    return [
+        [name + equals + sizes.replace("N", size) for name, equals, sizes in parts]
+        for size in sweep.split(",")
+    ]
 
 
 def _race_programs(programs: Sequence[ArrayProgram], device: str) -> None:
@@ -57,30 +113,6 @@ def _race_programs(programs: Sequence[ArrayProgram], device: str) -> None:
     console.print(comparison_table("program", comparisons))
     console.print(f"Time a call on {_setting(device)}, in float32.", highlight=False)
     console.print("The ratio is NumPy's time over mgrt's; the error is relative to NumPy's answer.")
-
-
-def _time_model(options: argparse.Namespace) -> None:
-    start = time.perf_counter()
-    model = mgrt.load(options.target, device=options.device)
-    loading = time.perf_counter() - start
-
-    given = read_inputs(options.inputs, model.inputs)
-    shapes = assign(options.shape, [port for port in model.inputs if port.name not in given])
-    rng = np.random.default_rng(0)
-    inputs = tuple(
-        given[port.name] if port.name in given else make_up(port, shapes, rng)
-        for port in model.inputs
-    )
-    start = time.perf_counter()
-    model(*inputs)
-    first_call = time.perf_counter() - start
-    warm_call = race({OURS: Contestant(model, inputs)}, QUICK)[OURS]
-
-    table = new_table("input shapes", "load", "first call", "warm call")
-    described = [f"{p.name} {np.shape(x)}" for p, x in zip(model.inputs, inputs, strict=True)]
-    table.add_row(Text("\n".join(described)), *map(format_time, (loading, first_call, warm_call)))
-    Console().print(table)
-    print(f"On {_setting(options.device)}. The first call compiles.")
 
 
 def _setting(device: str) -> str:

@@ -45,11 +45,13 @@ def compare(
 
 
 def relative_error(results: Any, expected: Any) -> float:
-    """The worst relative L2 error among several arrays; infinite if a shape differs or for NaN."""
+    """The worst relative L2 error among several arrays; infinite if shapes or NaNs differ."""
     worst = 0.0
     for result, reference in zip(_arrays(results), _arrays(expected), strict=True):
         if result.shape != reference.shape:
             return math.inf
+        alike = ~np.isfinite(reference) & np.isclose(result, reference, equal_nan=True)
+        result, reference = np.where(alike, 0, result), np.where(alike, 0, reference)
         scale = max(float(np.linalg.norm(reference)), math.ulp(0.0))
         error = float(np.linalg.norm(result - reference)) / scale
         worst = max(worst, math.inf if math.isnan(error) else error)
@@ -58,5 +60,11 @@ def relative_error(results: Any, expected: Any) -> float:
 
 def _arrays(results: Any) -> list[np.ndarray]:
     flat = results if isinstance(results, tuple | list) else [results]
-    hosted = (each.numpy() if isinstance(each, Tensor) else each for each in flat)
-    return [np.asarray(each).astype(np.float64) for each in hosted]
+    return [np.asarray(_hosted(each)).astype(np.float64) for each in flat]
+
+
+def _hosted(array: Any) -> Any:
+    if isinstance(array, Tensor):
+        return array.numpy()
+    # A tensor of PyTorch's, and an array of CuPy's.
+    return next((getattr(array, way)() for way in ("cpu", "get") if hasattr(array, way)), array)

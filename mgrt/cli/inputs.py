@@ -69,13 +69,17 @@ def _read(text: str) -> Input:
             raise ValueError(f"cannot read {text} as a .npy file: {error}") from None
 
 
+def parse_shape(text: str) -> list[int]:
+    sizes = text.split("x")
+    if not all(map(str.isdecimal, sizes)):
+        raise ValueError(f"expected a shape such as 1x3x48x192, got {text!r}")
+    return [int(size) for size in sizes]
+
+
 def shape_for(port: Port, shapes: Mapping[str, str]) -> list[int]:
     """The shape that the input was given, or else its declared one. Sizes left open are 1."""
     if port.name in shapes:
-        sizes = shapes[port.name].split("x")
-        if not all(map(str.isdecimal, sizes)):
-            raise ValueError(f"expected a shape such as 1x3x48x192, got {shapes[port.name]!r}")
-        return [int(size) for size in sizes]
+        return parse_shape(shapes[port.name])
     if port.shape is None:
         raise ValueError(f"the input {port.name!r} declares no shape: give it with --shape")
     return [size if isinstance(size, int) else 1 for size in port.shape]

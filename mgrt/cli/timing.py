@@ -8,6 +8,12 @@ import timeit
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from mgrt._core.node import CompNode
+
+# The shortest batches, in seconds, that reading a clock or recording events does not distort.
+HOST_RESOLUTION, EVENT_RESOLUTION = 20e-6, 500e-6
+FEWEST_SAMPLES = 5
+
 
 class Contestant(NamedTuple):
     """A call to time. `finish` waits for whatever the calls have only queued."""
@@ -45,6 +51,27 @@ def race(contestants: Mapping[str, Contestant], schedule: Schedule) -> dict[str,
             batch(counts[name])  # wakes the workers and refills the caches
             samples[name] += [batch(counts[name]) / counts[name] for _ in range(schedule.batches)]
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def sample(contestant: Contestant, node: CompNode, duration: float) -> list[float]:
+    """Many times of a call, each from the smallest batch that the clock can resolve.
+
+    On a node with a queue they are taken by its events.
+    """
+    batch = _batch_timer(contestant._replace(finish=node.synchronize))
+    _warm_up(batch, duration / 10)
+    count = _warm_up(batch, HOST_RESOLUTION if node.host_memory else EVENT_RESOLUTION)
+    queue = _batch_timer(contestant._replace(finish=None))
+    samples: list[float] = []
+    deadline = time.perf_counter() + duration
+    while len(samples) < FEWEST_SAMPLES or time.perf_counter() < deadline:
+        if node.host_memory:
+            samples.append(queue(count) / count)
+        else:
+            start = node.record_event(timing=True)
+            queue(count)
+            samples.append(start.elapsed_time(node.record_event(timing=True)) / count)
+    return samples
 
 
 def _batch_timer(contestant: Contestant) -> Callable[[int], float]:

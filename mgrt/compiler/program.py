@@ -23,6 +23,7 @@ from mgrt.compiler.dumping import Dump
 from mgrt.compiler.flow import Flow, Node, Traced, flatten
 from mgrt.compiler.folding import fold_constants
 from mgrt.compiler.fusion import Group, fuse
+from mgrt.compiler.linking import link_libraries
 from mgrt.compiler.lowering import (
     Lowering,
     Placement,
@@ -95,6 +96,7 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
     nbytes = [buffer.size * buffer.dtype.itemsize for buffer in temporaries]
     status, first = len(outside) - 1, len(outside) + len(constants)
     steps, nbytes = reschedule(steps, nbytes, status, first, sizes, node, options)
+    steps = list(link_libraries(steps, status, lowering.errors, node))
     return Program(
         node,
         sizes,

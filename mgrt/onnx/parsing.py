@@ -19,7 +19,7 @@ from mgrt.onnx.known import Edge
 from mgrt.onnx.model import Builder, Node, Subgraph
 from mgrt.onnx.patterns import stabilized
 from mgrt.onnx.protos import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
-from mgrt.onnx.registry import converters_of
+from mgrt.onnx.registry import converters_of, custom_converters
 from mgrt.onnx.tensors import read_dtype, read_tensor
 
 Opsets = Mapping[str, int]
@@ -160,7 +160,10 @@ class _Parser:
         if local is not None:
             body = self._instantiate(local, proto, opsets)
             return _call(proto, label, functions.Inlined(), {"body": body})
-        opset, options = opsets.get(domain, 0), [] if domain else converters_of(proto.op_type)
+        opset = opsets.get(domain, 0)
+        options = (
+            custom_converters(domain, proto.op_type) if domain else converters_of(proto.op_type)
+        )
         if not options:
             schema = functions.find_schema(proto, domain, opset)
             parse = partial(_parse_expansion, self.node, opsets)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import sys
 import typing
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +27,7 @@ from mgrt.onnx import known
 from mgrt.onnx.converters import FAMILIES
 from mgrt.onnx.known import Edge, Known
 from mgrt.ops.arguments import Array, Length
+from mgrt.ops.custom.operators import defined
 
 NEWEST_OPSET = 29
 ALL = slice(None)
@@ -156,6 +158,18 @@ def converter(
         return function
 
     return register
+
+
+def custom_converters(domain: str, operator: str) -> list[Converter]:
+    """The converter for the user's operator with this ONNX name, in any opset, if there is one."""
+    for custom in defined.values():
+        if custom.onnx_name == f"{domain}::{operator}":
+            return [Converter(_by_position(custom), range(sys.maxsize), 1, None, None, None, False)]
+    return []
+
+
+def _by_position(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *inputs: function(*inputs)
 
 
 def converters_of(operator: str) -> list[Converter]:

@@ -24,7 +24,10 @@ def decode_dtype(name: str) -> np.dtype:
 
 def _known(table: dict[str, Any], what: str, name: str) -> Any:
     if name not in table:
-        raise ModelError(f"it uses the {what} {name!r}, which this version of mgrt lacks")
+        message = f"it uses the {what} {name!r}, which this version of mgrt lacks"
+        if table is primitives:
+            message += "; if it is a custom operator, first define it or load its library"
+        raise ModelError(message)
     return table[name]
 
 

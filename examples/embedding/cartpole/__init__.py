@@ -1,0 +1,1 @@
+"""Balancing a pole on a cart. `python -m cartpole` learns to."""
