@@ -189,7 +189,8 @@ def test_threads_share_a_loop():
 
 
 ENDLESS = """
-import threading, numpy as np, mgrt
+import signal, threading, numpy as np, mgrt
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 spin = mgrt.compile(lambda x: mgrt.while_loop(lambda x: x > 0, lambda x: x * 1, x))
 spin(np.float32(0))
 # This can print only if the loop lets go of the GIL.
