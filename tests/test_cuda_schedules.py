@@ -150,6 +150,7 @@ CASES = {
     "skinny-odd-depth": ("scatter_sums", *layer(7, 45, 19)),
     "skinny-several-warps": ("__syncthreads", *layer(9, 1100, 70)),
     "skinny-large-tile": ("scatter_sums<32, 32>", *layer(37, 128, 601)),
+    "skinny-passes": ("pragma unroll 1", *layer(83, 400, 300)),
     "skinny-few-lanes": ("scatter_sums<1, 32>", *layer(40_001, 8, 9)),
     "skinny-float64": ("scatter_sums", *layer(5, 200, 11, np.float64)),
     "skinny-batched": ("scatter_sums", product, random(3, 9, 20), random(3, 20, 5)),
@@ -168,6 +169,7 @@ CASES = {
     "half-two-warps-across": ("add_products", *layer(120, 64, 1530, np.float16)),
     "half-large": ("add_products", *layer(1000, 40, 1020, np.float16)),
     "half-batched": ("add_products", product, half(3, 20, 50), half(3, 50, 12)),
+    "half-transposed": ("add_products", lambda xp, a, b: a.T @ b, half(16, 12), half(16, 12)),
     "half-convolution": (
         "add_products",
         convolution(24, 16, 3, stride=2, dtype=np.float16),

@@ -22,6 +22,7 @@ TILES = ((1, 1), (1, 2), (2, 2), (2, 4), (4, 4), (4, 8))
 TERMS = 12  # for each lane and output, where the depth allows
 MOST_TERMS = 32
 WEIGHT_BYTES = 384  # of each lane's registers
+MOST_PASSES = 16
 PAIRED_TILES = 2  # neighbouring groups take this many tiles of rows, and share their weights in L1
 
 
@@ -32,10 +33,11 @@ class Shape(NamedTuple):
     width: int  # neighbouring terms that a lane takes
     steps: int  # times that it does so
     paired: int  # tiles of rows that neighbouring groups take
+    passes: int = 1  # times that they do so, with the same weights
 
     @property
     def height(self) -> int:
-        return self.rows * self.paired
+        return self.rows * self.paired * self.passes
 
     @property
     def groups(self) -> int:
@@ -92,15 +94,18 @@ def choose(product: Product, processors: int) -> Shape:
         shape = Shape(height, breadth, lanes, width, steps, PAIRED_TILES if rows > height else 1)
         groups = batch * ceil(rows / shape.rows) * ceil(columns / shape.columns)
         if groups <= shape.groups * processors * 1.1:
-            break
-    return shape
+            return shape
+    # Fewer blocks that keep their weights are better than several waves that each load them.
+    blocks = ceil(groups / shape.groups / ceil(rows / shape.height))
+    passes = ceil(rows / shape.height / max(processors // blocks, 1))
+    return shape._replace(passes=min(passes, MOST_PASSES))
 
 
 def keeps_rows_together(product: Product, shape: Shape, processors: int) -> bool:
     """Whether all the groups of each block have the same rows, in about one wave of blocks."""
     batch, down, across, paired = shape.grid(product)
     blocks = typical(batch * down * across * paired) / shape.groups
-    return across * paired % shape.groups == 0 and blocks <= 2 * processors
+    return across * paired % shape.groups == 0 and blocks <= 2 * processors and shape.passes == 1
 
 
 def render(nest: Nest, product: Product, shape: Shape, first: Nest | None = None) -> Rendered:
@@ -113,7 +118,7 @@ def render(nest: Nest, product: Product, shape: Shape, first: Nest | None = None
     group = out.let("group", f"(Index)blockIdx.x * {per_block} + threadIdx.x / {shape.lanes}")
     # Whatever lies past an edge repeats the last item, and stores nothing.
     batch, pair, column_tile, in_pair = out.digits(out.clamped(group, groups, per_block), grid)
-    first_row = out.let("row", f"({pair} * {paired} + {in_pair}) * {shape.rows}")
+    first_row = out.let("row", f"{pair} * {shape.height} + {in_pair} * {shape.rows}", "Index")
     first_column = out.let("column", f"{column_tile} * {shape.columns}")
     out.bind(product.batch, batch)
     slot = out.let("slot", f"{lane} % {WARP} * {shape.outputs} / {shape.lanes_in_warp}")
@@ -129,7 +134,7 @@ def render(nest: Nest, product: Product, shape: Shape, first: Nest | None = None
         out.bind(product.rows, row)
         out.bind(product.columns, column)
         within = (
-            out.below(row, rows, shape.rows * paired),
+            out.below(row, rows, shape.height),
             out.below(column, columns, shape.columns),
         )
         return all_of([is_writer, *within])
@@ -144,27 +149,33 @@ def render(nest: Nest, product: Product, shape: Shape, first: Nest | None = None
     early = bool(product.right.load.attribute.buffer.constant)
     top = f"{pair} * {shape.height}"
     prologue = first and Prologue(out, first, product, batch, top, shape.height, shape.threads)
-    is_stored = bind_output("0")
     if not early:
         out.await_inputs()
     right = fetch(product.right, product.columns, first_column, shape.columns, shape.columns)
-    if shape.kept == 1:
-        _prefetch_epilogue(out, product, is_stored, constants_only=True)
+    if shape.kept == shape.passes == 1:
+        _prefetch_epilogue(out, product, bind_output("0"), constants_only=True)
     if early:
         out.await_inputs()
     if prologue:
         prologue.run(is_keeper=f"blockIdx.x % {out.index(grid[2] * paired // per_block)} == 0")
-    left = fetch(product.left, product.rows, first_row, shape.rows, shape.rows * paired)
-    if shape.kept == 1:
-        _prefetch_epilogue(out, product, is_stored, constants_only=False)
-
-    sums = _multiply(out, product, shape, left, right, lane)
-    with (
-        out.unrolled(shape.kept) as turn,
-        out.when(is_stored if shape.kept == 1 else bind_output(turn)),
-    ):
-        out.known[product.sum] = f"{sums}[{turn}]"
-        out.store_point(product.nest.stores)
+    with out.loop("0", str(shape.passes)) if shape.passes > 1 else out.block(""):
+        left = fetch(product.left, product.rows, first_row, shape.rows, shape.height)
+        if shape.kept == 1:
+            early_values = dict(out.known)
+            is_stored = bind_output("0")
+            out.known.update(early_values)
+            _prefetch_epilogue(out, product, is_stored, constants_only=False)
+        sums = _multiply(out, product, shape, left, right, lane)
+        with (
+            out.unrolled(shape.kept) as turn,
+            out.when(is_stored if shape.kept == 1 else bind_output(turn)),
+        ):
+            out.known[product.sum] = f"{sums}[{turn}]"
+            out.store_point(product.nest.stores)
+        if shape.passes > 1:
+            out.line(f"{first_row} += {shape.rows * paired};")
+            if shape.lanes > WARP:
+                out.line("__syncthreads();")
     return out.finish(ceil_div(groups, per_block), shape.threads)
 
 

@@ -214,7 +214,7 @@ class Block:
         with out.unrolled(RUN) as within:
             at = out.let("at", f"{term} + {within}")
             out.bind(depth, at)
-            exists = all_of([out.below(at, length, RUN), out.holds(guards)])
+            exists = all_of([out.below(at, length, SLAB * self.tile.warps_deep), out.holds(guards)])
             element = out.element(buffer, out.index(position))
             out.line(f"{terms}.at[{within}] = {exists} ? {element} : 0;")
         return f"bitcast<Fragment>({terms})"
