@@ -7,9 +7,10 @@ from mgrt._core.sizes import Expr, ceil_div, extent_of, nonnegative
 from mgrt.backends.cuda.rows import is_short, row_axes
 from mgrt.backends.cuda.writer import span
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Store, row_major, typical
+from mgrt.kernel.loops import Nest, typical
 from mgrt.kernel.normal_form import normalize
-from mgrt.kernel.scalar import Buffer, Scalar
+from mgrt.kernel.packing import stored_apart
+from mgrt.kernel.scalar import Scalar
 
 PART = 8192  # terms in each part of a long reduction
 LONG = 4 * PART
@@ -44,14 +45,6 @@ def _is_long(nest: Nest, node: Scalar) -> bool:
     return isinstance(outputs, int) and outputs <= VERY_FEW_OUTPUTS
 
 
-def _stored(nest: Nest, axes: tuple[Expr, ...], value: Scalar) -> tuple[Nest, Scalar]:
-    """A nest that puts a value in a temporary, and the load that takes it out."""
-    buffer = Buffer(value.dtype, span(axes))
-    position = row_major(axes, [extent_of(axis) for axis in axes])
-    first = Nest(axes, (Store(buffer, position, value),), nest.predicate)
-    return first, scalar.load(buffer, position)
-
-
 def _store_row_values(nest: Nest, rows: tuple[Expr, ...]) -> list[Nest]:
     """Compute the reductions of each row first, and the points of the rows in a last nest."""
     nests: list[Nest] = []
@@ -59,7 +52,7 @@ def _store_row_values(nest: Nest, rows: tuple[Expr, ...]) -> list[Nest]:
     def store(node: Scalar) -> Scalar:
         if node.op != "reduce" or not node.axes.issubset(rows):
             return node
-        first, load = _stored(nest, rows, node)
+        first, load = stored_apart(nest, rows, node)
         nests.extend(split(normalize(first)))
         return load
 
@@ -79,7 +72,7 @@ def _in_two_passes(nest: Nest, node: Scalar) -> list[Nest]:
     values[axes[0]] = position
 
     partial = scalar.reduce(kind, axes, node.args[0], [*guards, within])
-    first, load = _stored(nest, (part, *nest.axes), partial)
+    first, load = stored_apart(nest, (part, *nest.axes), partial)
     first = first.rewrite(values, dict.fromkeys(axes, ()) | {axes[0]: (term,)})
     total = scalar.reduce(kind, [part], load)
     return [normalize(first), normalize(nest.rewrite(replace=lambda n: total if n is node else n))]
