@@ -35,10 +35,10 @@ from mgrt.transforms.loops import scan, while_loop
 from mgrt.transforms.plans import write_plan
 
 if _TYPE_CHECKING:
-    from mgrt import api, cuda, debug, nn, onnx, random  # noqa: F401
+    from mgrt import api, cuda, debug, dist, nn, onnx, random  # noqa: F401
     from mgrt.cli.measuring import benchmark
 
-_SUBMODULES = ("api", "cuda", "debug", "nn", "onnx", "random")
+_SUBMODULES = ("api", "cuda", "debug", "dist", "nn", "onnx", "random")
 
 __all__ = [
     "CompNode",

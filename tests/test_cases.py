@@ -131,7 +131,7 @@ TESTED_ELSEWHERE = {
     *("size_value", "strided_view", "update_strided"),
     # Gradients, control flow, dynamic sizes and the runtime's operators have tests of their own.
     *("alias", "fold", "stop_gradient", "unfold"),
-    *("define_size", "host_call", "parameter", "repeat", "scan", "transfer"),
+    *("collective", "define_size", "host_call", "parameter", "repeat", "scan", "transfer"),
     "unsigned_bits",
 }
 

@@ -198,7 +198,7 @@ class _Flattener:
             count = self.add(Node(cast, inputs, (INT64,), (), INT64, predicate, op))
             self.add(Cut(DefineSize(*op.attributes)).node([count], predicate, op))
             return []
-        if primitive is control.host_call:
+        if primitive.kind == Kind.HOST:
             outputs = [self.add(variable(value.dims, value.dtype, op)) for value in op.outputs]
             cut = host_cut(op.attributes[0], outputs, inputs, primitive.name)
             self.add(cut.node(inputs, predicate, op))

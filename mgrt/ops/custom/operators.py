@@ -189,7 +189,7 @@ def check_names(names: Sequence[str], onnx_names: Iterable[str | None]) -> None:
 
 
 def _all_primitives() -> dict[str, Any]:
-    for module in ("mgrt.debug", "mgrt.nn", "mgrt.random"):  # which otherwise load on first use
+    for module in ("mgrt.debug", "mgrt.dist", "mgrt.nn", "mgrt.random"):  # which load lazily
         import_module(module)
     return primitives
 
