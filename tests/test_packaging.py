@@ -54,7 +54,7 @@ def checkout(tmp_path):
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
 def test_an_installed_copy_runs_a_model(source, checkout, tmp_path):
     if source == "git":
-        url = f"git+{checkout.as_uri()}"
+        url = f"git+file://localhost{checkout}"  # older pips refuse a URL without a host
     else:
         run(sys.executable, "-m", "build", f"--{source}", cwd=checkout)
         (archive,) = (checkout / "dist").iterdir()
