@@ -148,11 +148,29 @@ def disagreement():
 
 
 def on_a_gpu():
+    import nccl_standin
     import standin
 
     standin.activate()
-    with pytest.raises(mgrt.DeviceError, match="needs a CPU node"):
-        dist.all_reduce(mgrt.ones(3, device="gpu0"))
+    nccl_standin.activate()
+    rank, size = dist.rank(), dist.size()
+    arrays = np.random.default_rng(0).standard_normal((size, 2 * size, 3))
+    x = mgrt.asarray(arrays[rank], device="gpu0")
+    functions, references = zip(*cases(), strict=True)
+    results = mgrt.compile(lambda x: [function(x) for function in functions])(x)
+    for result, reference in zip(results, references, strict=True):
+        np.testing.assert_allclose(result.numpy(), reference(arrays, rank))
+    if rank % 2:
+        assert float(dist.send(x, rank - 1)) == 0
+    else:
+        np.testing.assert_array_equal(dist.recv(x, rank + 1).numpy(), arrays[rank + 1])
+    grad = mgrt.grad(lambda x: mgrt.sum(dist.all_gather(x)))(x)
+    assert (grad.numpy() == size).all()
+    mgrt.compile(lambda x: (dist.barrier(), x))(x)
+    with pytest.raises(mgrt.Error, match="disagree"):
+        dist.all_reduce(x if rank else arrays[rank])
+    with pytest.raises(mgrt.DeviceError, match="cannot reduce int16"):
+        dist.all_reduce(x.astype("int16"))
 
 
 def _without_rank_one(instead):

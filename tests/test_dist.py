@@ -59,8 +59,9 @@ def test_with_other_features(scenario):
 @needs_mpi
 @pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="CUDA needs Linux")
-def test_a_gpu_node_is_refused():
-    check(2, "on_a_gpu")
+@pytest.mark.parametrize("size", [2, 4])
+def test_gpu_nodes_on_a_stand_in_for_nccl(size):
+    check(size, "on_a_gpu")
 
 
 @needs_mpi

@@ -1,7 +1,7 @@
-"""Several processes: collectives on MPI, and a rendezvous server for control data.
+"""Several processes: collectives on MPI and NCCL, and a rendezvous server for control data.
 
-Every collective is one primitive with one native kernel, which calls the MPI library that mpi4py
-has loaded. mpi4py and pyzmq are imported only when they are needed.
+Every collective is one primitive. On a CPU node its native kernel calls the MPI library that mpi4py
+has loaded. mpi4py, pyzmq and NCCL are loaded only when they are needed.
 """
 
 from mgrt.dist.collectives import (

@@ -1,6 +1,6 @@
 """The one primitive behind every collective: its shapes, its kernel and its gradients.
 
-It is of kind HOST, so it always runs, in program order, and linking makes it a native call.
+It is of kind HOST, so it always runs, in program order, and linking can make it native.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 from mgrt import ops
-from mgrt._core.errors import DeviceError, GraphError
+from mgrt._core.errors import GraphError
 from mgrt._core.graph import located
 from mgrt._core.primitive import Kind, Primitive
 from mgrt._core.tensor import Tensor
@@ -48,19 +48,15 @@ class Collective(KernelCall):
         return LibraryKernel(self.name, transport.kernel_address(), None)
 
     def __call__(self, *tensors: Tensor) -> None:
-        """Reached only where the kernel was not linked."""
-        raise DeviceError(
-            f"{self.name} needs a CPU node, not {tensors[0].device}: mgrt has no NCCL transport. "
-            "Copy the array with to_device('cpu'), outside any function compiled for a GPU"
-        )
+        """Reached only on a GPU node, as on a CPU node the kernel is linked."""
+        from mgrt.dist import nccl
+
+        nccl.run(self.name, self.op, self.peer, *tensors[:2])
 
     def apply(self, x: Any) -> Any:
         """Inserts it in the graph that is being traced, or runs it at once."""
         graph = graph_of((x,))
-        if graph is None:
-            return _compiled(self)(x)
-        var: Any = as_var(x, graph)
-        return _insert(self, var)
+        return _compiled(self)(x) if graph is None else _insert(self, as_var(x, graph))
 
 
 @cache
@@ -73,7 +69,8 @@ def _insert(call: Collective, x: Var) -> Any:
         _result_dims(call.name, x)
         return ops.astype(x, x.dtype)
     if call.op is not None and x.dtype.itemsize == 2 and x.dtype.kind not in "iu":
-        return ops.astype(_insert(call, ops.astype(x, "float32")), x.dtype)  # MPI has no halves
+        widened: Any = ops.astype(x, "float32")  # MPI has no halves
+        return ops.astype(_insert(call, widened), x.dtype)
     request = as_var(constant(transport.encode(call.name, call.op, call.peer, x.dtype)), x.graph)
     types = ((_result_dims(call.name, x), x.dtype),)
     op = x.graph.insert_unique(collective, (x.value, request.value), (call, types))

@@ -22,3 +22,9 @@ def is_broken() -> bool:
 
 def encode(kind: str, op: str | None, peer: int, dtype: np.dtype) -> np.ndarray:
     """A request, as the kernel reads it."""
+
+def agree(kind: str, op: str | None, peer: int, dtype: np.dtype, shape: tuple[Any, ...]) -> None:
+    """Only the first step, for a collective whose data goes another way."""
+
+def share(buffer: memoryview, members: tuple[int, ...]) -> None:
+    """Copies a few bytes from the first of some ranks, which have just agreed, to the others."""

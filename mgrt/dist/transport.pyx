@@ -15,6 +15,8 @@ import zlib
 
 import numpy as np
 
+from mgrt._core.errors import Error
+
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
@@ -89,12 +91,13 @@ cdef double SECONDS_BEFORE_SLEEPING = 0.01
 
 cdef Group group
 cdef mutex lock
-cdef object mpi = None
+cdef object mpi = None, control = None
 
 
 def connect(module, communicator, double timeout) -> None:
     """Makes the kernel use a communicator of `module`, which is mpi4py.MPI."""
-    global mpi
+    global mpi, control
+    control = communicator
     library = ctypes.CDLL(module.__file__)  # a look-up goes on to the libraries that it links
     for index, name in enumerate(FUNCTIONS.values()):
         address = ctypes.cast(getattr(library, name), ctypes.c_void_p).value
@@ -128,13 +131,36 @@ def encode(str kind not None, op: str | None, int peer, dtype: np.dtype) -> np.n
     return np.array(words, np.uint64)
 
 
+def agree(str kind not None, op: str | None, int peer, dtype: np.dtype, tuple shape) -> None:
+    """Only the first step, for a collective whose data goes another way."""
+    cdef uint64_t[::1] words = encode(kind, op, peer, dtype)
+    # One more extent sets it apart from the same collective on a CPU node.
+    cdef int64_t[::1] extents = np.array((*shape, -1), np.int64)
+    cdef mgrt_array[2] inputs
+    inputs[0].shape, inputs[0].rank, inputs[1].data = &extents[0], extents.shape[0], &words[0]
+    cdef const char* problem
+    with nogil:
+        problem = _kernel(NULL, inputs)
+    if problem != NULL:
+        raise Error(f"{kind}: {problem.decode()}")
+
+
+def share(buffer: memoryview, members: tuple[int, ...]) -> None:
+    """Copies a few bytes from the first of some ranks, which have just agreed, to the others."""
+    if group.rank != members[0]:
+        control.Recv(buffer, members[0], tag=1)
+    else:
+        for member in members[1:]:
+            control.Send(buffer, member, tag=1)
+
+
 cdef const char* _kernel(const mgrt_array* output, const mgrt_array* inputs) noexcept nogil:
     cdef const Request* request = <const Request*>inputs[1].data
     cdef const char* problem = BROKEN
     lock.lock()
     if not group.broken:
         problem = _agree(request, inputs)
-        if problem == NULL:
+        if problem == NULL and output != NULL:
             problem = _exchange(request, inputs, output)
         group.broken = problem == TIMED_OUT or problem == FAILED
     lock.unlock()

@@ -60,7 +60,7 @@ class LibraryKernel:
     def __call__(self, output: Tensor, *inputs: Tensor) -> None:
         node: Any = output.device
         if self.cuda:
-            arrays = [_describe(each, _device_address(each)) for each in (output, *inputs)]
+            arrays = [_describe(each, device_address(each)) for each in (output, *inputs)]
             self._call(_CudaKernel(self.cuda), arrays, node.device_index, node.__cuda_stream__()[1])
             return
         result = np.empty(output.shape, output.dtype)
@@ -81,7 +81,7 @@ class LibraryKernel:
         return Error(f"{self.name}: {message.decode(errors='replace')}")
 
 
-def _device_address(tensor: Tensor) -> int:
+def device_address(tensor: Tensor) -> int:
     interface: Any = tensor.__cuda_array_interface__
     return int(interface["data"][0])
 
