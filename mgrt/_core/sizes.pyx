@@ -314,10 +314,12 @@ cdef object _floordiv(object dividend, object divisor):
                 return quotient + _floordiv(high, divisor // common)
         # (a // b + c) // d is (a + b * c) // (b * d).
         inner = atoms[0]
-        if factor == 1 and len(atoms) == 1 and inner.kind == "floordiv" and type(inner.right) is int:
+        is_alone = factor == 1 and len(atoms) == 1
+        if is_alone and inner.kind == "floordiv" and type(inner.right) is int:
             others = rest - _from_atom(inner)
             if type(others) is int:
-                return quotient + _floordiv(inner.left + inner.right * others, inner.right * divisor)
+                dividend = inner.left + inner.right * others
+                return quotient + _floordiv(dividend, inner.right * divisor)
     return quotient + _compound("floordiv", rest, divisor)
 
 
