@@ -20,6 +20,7 @@ from mgrt.kernel.scalar import Scalar
 
 LATENCY_SLOTS = 8  # accumulators that keep two multiply-add units with a latency of four busy
 CACHED_BYTES = 192 << 10  # weights that stay in the second-level cache while the rows go by
+NEAR_BYTES = 32 << 10  # and those that stay in the first
 LONG_EPILOGUE = 14  # operations; a longer one is rolled into a loop
 MANY_ROWS = 16  # with this many, packing a run-time operand pays
 
@@ -166,8 +167,11 @@ def schedule(nest: Nest, target: Target) -> Schedule | None:
         return None
 
     row = max(reversed(found.rows), key=lambda axis: min(length_of(axis), 16), default=None)
+    weight_count = product(map(extent_of, (*found.columns, *found.terms)))
+    weight_bytes = weights.dtype.itemsize * typical(weight_count)
     column_loop, row_loop = min(
-        _tiles(found, column, row, depth // dot, target), key=lambda tile: _cycles(*tile)
+        _tiles(found, column, row, depth // dot, target),
+        key=lambda tile: _cycles(*tile, weight_bytes),
     )
     slots = column_loop.unroll * (row_loop.lanes * row_loop.unroll if row_loop else 1)
     copies = min(ceil_div(LATENCY_SLOTS, slots), ceil_div(length_of(found.terms[-1]), 8 * depth))
@@ -178,8 +182,6 @@ def schedule(nest: Nest, target: Target) -> Schedule | None:
     batch = [Loop(a) for a in nest.axes if a not in found.rows and a not in found.columns]
     rows = [Loop(axis) for axis in found.rows if axis != row] + inner
     columns = [*map(Loop, found.columns[:-1]), column_loop]
-    weight_count = product(map(extent_of, (*found.columns, *found.terms)))
-    weight_bytes = weights.dtype.itemsize * typical(weight_count)
     streams = weight_bytes > CACHED_BYTES or not isinstance(weight_count, int)
     prefetches = streams and buffer.padded and buffer.constant is not None
     return Schedule(
@@ -219,7 +221,7 @@ def _tiles(
             yield Loop(column, lanes, vectors), Loop(row, row_lanes, unroll)
 
 
-def _cycles(columns: Loop, rows: Loop | None) -> float:
+def _cycles(columns: Loop, rows: Loop | None, weight_bytes: int) -> float:
     """For one term of every sum, with two multiply-adds and two loads a cycle."""
 
     def tiles(loop: Loop) -> list[tuple[float, int]]:
@@ -233,7 +235,7 @@ def _cycles(columns: Loop, rows: Loop | None) -> float:
     for across, vectors in tiles(columns):
         for down, height in heights:
             # A vector of weights comes from further away than an input does.
-            loads = 1.5 * vectors + height
+            loads = (1.5 if weight_bytes <= NEAR_BYTES else 2.5) * vectors + height
             total += across * down * (max(vectors * height, loads, LATENCY_SLOTS) + 0.25 * loads)
     return total / 2
 
