@@ -28,8 +28,7 @@ PRELUDE = "import sys, bench, numpy; path = sys.argv[1]; x = numpy.ones((1, 16),
 FIRST_RESULTS = {
     OURS: "import mgrt; model = mgrt.load(path); model(x, x, x)",
     "openvino": "import openvino; core = openvino.Core();"
-    "model = core.compile_model(core.read_model(open(path, 'rb').read()), 'CPU',"
-    "{'INFERENCE_PRECISION_HINT': 'f32'}); model([x, x, x])",
+    "model = core.compile_model(path, 'CPU', {'INFERENCE_PRECISION_HINT': 'f32'}); model([x, x, x])",
     "onnxruntime": "import onnxruntime; model = onnxruntime.InferenceSession(path);"
     "model.run(None, {port.name: x for port in model.get_inputs()})",
 }
@@ -49,10 +48,12 @@ def report_starts(console: Console, path: Path) -> None:
     samples: dict[str, list[tuple[float, float]]] = {}
     for _ in range(STARTS):
         with tempfile.TemporaryDirectory() as cache:
+            named = Path(cache) / "model.onnx"  # OpenVINO takes the format from the name
+            named.symlink_to(path)
             runs = {"import numpy": "", "import mgrt": "import mgrt"}
             runs |= {f"{OURS}, empty cache": FIRST_RESULTS[OURS]} | FIRST_RESULTS
             for name, code in runs.items():
-                samples.setdefault(name, []).append(start(code, path, Path(cache)))
+                samples.setdefault(name, []).append(start(code, named, Path(cache)))
     for name, taken in samples.items():
         seconds, resident = map(statistics.median, zip(*taken, strict=True))
         console.print(f"{name:20} {seconds * 1e3:6.0f} ms {resident:6.0f} MiB")
