@@ -14,6 +14,7 @@ from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
 from mgrt._core cimport ordering
+from mgrt._core.cpu cimport BRIEF_WORK
 from mgrt._core.dtypes cimport (
     BFLOAT16,
     BOOL,
@@ -22,13 +23,13 @@ from mgrt._core.dtypes cimport (
     FLOAT64,
     INT64,
     dtype_code,
-    item_size,
     numpy_dtype,
 )
 from mgrt._core.env cimport Environment, settings
 from mgrt._core.executable cimport Executable
 from mgrt._core.layout cimport Axes, Span, collapse
 from mgrt._core.node cimport HOST, CompNode, Launch
+from mgrt._core.pool cimport run_kernel
 from mgrt._core.program cimport Program, StepForm
 from mgrt._core.tensor cimport Tensor, as_tensor, new_tensor, new_view
 from mgrt._core.variants cimport compile_program, remember
@@ -74,6 +75,9 @@ cdef class Direct:
     cdef int64_t symbols[1 + MAX_OPERANDS]  # the element count, then each operand's value
     cdef vector[int64_t] sizes
     cdef bint evaluated
+    cdef Launch launch
+    cdef int64_t arguments[MAX_ARGUMENTS + 1]  # the last takes the operands that are not read
+    cdef int places[MAX_OPERANDS + 1]          # of each operand, then the result, among those
 
 
 @cython.final
@@ -166,11 +170,9 @@ cdef inline Tensor _run_direct(object primitive, PyObject** operands, int count)
         return None
 
     cdef int64_t[1 + MAX_OPERANDS] externals
-    cdef Span[MAX_OPERANDS] spans
     cdef uint64_t key = env.fingerprint + 1
     cdef PyObject* operand
-    cdef char* data
-    cdef int kind, span_count = 0
+    cdef int kind
     cdef double real
     for index in range(count):
         operand = operands[index]
@@ -178,12 +180,7 @@ cdef inline Tensor _run_direct(object primitive, PyObject** operands, int count)
             kind = _tensor_kind(<Tensor>operand, <Tensor>like)
             if kind == 0:
                 return None
-            data = (<Tensor>operand).data
-            externals[index] = <int64_t>data
-            spans[span_count] = Span(
-                data, data + (<Tensor>operand).count * item_size(kind & CODE), False
-            )
-            span_count += 1
+            externals[index] = <int64_t>(<Tensor>operand).data
         elif type(<object>operand) is float:
             kind, real = NUMBER | FLOAT64, <object>operand
             memcpy(&externals[index], &real, sizeof(double))
@@ -197,27 +194,44 @@ cdef inline Tensor _run_direct(object primitive, PyObject** operands, int count)
         key = key << 8 | kind
 
     cdef Direct direct = _find_direct((<Tensor>like).device, primitive, key, operands, count)
-    if direct.program is None or not _fit(direct, (<Tensor>like).count, externals, count):
+    if direct.program is None:
         return None
-    cdef int64_t[MAX_ARGUMENTS] arguments
-    cdef Launch launch = _launch_of(direct, arguments)
+    # First, as it may let other threads run, and they share the launch.
     cdef Tensor result = new_tensor(
-        direct.program.node, direct.code, (<Tensor>like).rank, (<Tensor>like).extents
+        (<Tensor>like).device, direct.code, (<Tensor>like).rank, (<Tensor>like).extents
     )
+    if not _fit(direct, result.count, externals, count):
+        return None
     externals[count] = <int64_t>result.data
-    cdef int slot
-    for index in range(direct.program.step_forms[0].slot_count):
-        slot = direct.program.slots[index]
-        arguments[index] = externals[slot] if slot <= count else direct.program.constant_at(slot)
+    for index in range(count + 1):
+        direct.arguments[direct.places[index]] = externals[index]
+    if result.device is HOST and direct.launch.work < <int64_t>BRIEF_WORK and ordering.is_idle():
+        run_kernel(&direct.launch)  # with the GIL, so no other run can come between
+    else:
+        _launch_in_turn(direct, operands, count)
+    return result
 
+
+cdef int _launch_in_turn(Direct direct, PyObject** operands, int count) except -1:
+    """Launch a copy of the direct kernel's call, once no earlier run writes its operands."""
+    cdef int64_t[MAX_ARGUMENTS] arguments
+    memcpy(arguments, direct.arguments, sizeof(arguments))
+    cdef Launch launch = direct.launch
+    launch.arguments = arguments
+
+    cdef Span[MAX_OPERANDS] spans
     cdef ordering.Claim claim
-    claim.spans, claim.count, claim.writes = &spans[0], span_count, False
+    claim.spans, claim.count, claim.writes = &spans[0], 0, False
+    cdef int index
+    for index in range(count):
+        if type(<object>operands[index]) is Tensor:
+            spans[claim.count] = (<Tensor>operands[index]).span()
+            claim.count += 1
     ordering.enter(&claim)
     try:
-        result.device.launch(&launch)
+        direct.program.node.launch(&launch)
     finally:
         ordering.leave(&claim)
-    return result
 
 
 cdef inline int _tensor_kind(Tensor tensor, Tensor like) noexcept:
@@ -260,19 +274,29 @@ cdef inline bint _fit(Direct direct, int64_t elements, const int64_t* values, in
         memcpy(&direct.symbols[1], values, count * sizeof(int64_t))
         direct.evaluated = False
         direct.evaluated = direct.program.evaluate(direct.symbols, direct.sizes)
+        if direct.evaluated:
+            _set_launch(direct)
     return direct.evaluated
 
 
-cdef inline Launch _launch_of(Direct direct, int64_t* arguments) noexcept:
-    """The launch, with its sizes but not yet its addresses."""
+cdef void _set_launch(Direct direct) noexcept:
+    """Fill in all but the operands and the result, from sizes that were just evaluated."""
     cdef const StepForm* form = &direct.program.step_forms[0]
     cdef const int64_t* sizes = &direct.sizes[form.sizes]
-    cdef Launch launch = form.step.launch
-    cdef int index
-    launch.arguments, launch.tasks, launch.work = arguments, sizes[0], sizes[1]
-    for index in range(form.slot_count, launch.argument_count):
-        arguments[index] = sizes[2 + index - form.slot_count]
-    return launch
+    cdef int index, slot
+    direct.launch = form.step.launch
+    direct.launch.arguments = direct.arguments
+    direct.launch.tasks, direct.launch.work = sizes[0], sizes[1]
+    for index in range(direct.program.external_count):
+        direct.places[index] = MAX_ARGUMENTS
+    for index in range(form.slot_count):
+        slot = direct.program.slots[index]
+        if slot < direct.program.external_count:
+            direct.places[slot] = index
+        else:
+            direct.arguments[index] = direct.program.constant_at(slot)
+    for index in range(form.slot_count, direct.launch.argument_count):
+        direct.arguments[index] = sizes[2 + index - form.slot_count]
 
 
 cdef Direct _compile_direct(

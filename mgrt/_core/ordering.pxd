@@ -15,3 +15,5 @@ cdef struct Claim:
 # and the thread. A host callback may use what its run has claimed, so one thread's never conflict.
 cdef int enter(Claim* claim) except -1
 cdef void leave(Claim* claim) noexcept
+# Whether nothing is claimed.
+cdef bint is_idle() noexcept

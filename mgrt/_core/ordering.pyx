@@ -41,6 +41,10 @@ cdef void leave(Claim* claim) noexcept:
         _wake_waiters()
 
 
+cdef bint is_idle() noexcept:
+    return latest == NULL
+
+
 cdef int _wait(Claim* claim) except -1:
     global waiting
     waiting += 1
