@@ -71,6 +71,7 @@ cdef class Direct:
     cdef int code         # of the result
     cdef int64_t lowest[MAX_OPERANDS]   # the Python ints that each operand can hold
     cdef int64_t highest[MAX_OPERANDS]
+    cdef bint takes_ints
     cdef bint sizes_use_numbers
     cdef int64_t symbols[1 + MAX_OPERANDS]  # the element count, then each operand's value
     cdef vector[int64_t] sizes
@@ -237,6 +238,8 @@ cdef int _launch_in_turn(Direct direct, PyObject** operands, int count) except -
 cdef inline int _tensor_kind(Tensor tensor, Tensor like) noexcept:
     """Its byte of the key, or zero if the direct path cannot take it."""
     cdef int axis
+    if tensor is like:
+        return VECTOR | tensor.code if tensor.contiguous else 0
     if tensor.device is not like.device or not tensor.contiguous:
         return 0
     if tensor.rank != like.rank:
@@ -266,7 +269,7 @@ cdef inline Direct _find_direct(
 cdef inline bint _fit(Direct direct, int64_t elements, const int64_t* values, int count) except -1:
     """Evaluate the launch's sizes. False if a number is out of range, or a guard fails."""
     cdef int index
-    for index in range(count):
+    for index in range(count if direct.takes_ints else 0):
         if not direct.lowest[index] <= values[index] <= direct.highest[index]:
             return False
     if elements != direct.symbols[0] or direct.sizes_use_numbers:
@@ -318,6 +321,7 @@ cdef Direct _compile_direct(
         specs.append(ArgumentSpec(numpy_dtype(kind & CODE), dims, None, kind & NUMBER != 0, size))
         direct.lowest[index], direct.highest[index] = INT64_MIN, INT64_MAX
         if size is not None and dtypes[index].kind in "iu":
+            direct.takes_ints = True
             limits = np.iinfo(dtypes[index])
             direct.lowest[index], direct.highest[index] = limits.min, min(limits.max, INT64_MAX)
 
