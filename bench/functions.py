@@ -164,7 +164,7 @@ def main() -> None:
             seconds = measure(case, inputs, THOROUGH if options.thorough else BRIEF)
             ratios = (seconds["NumPy"] / seconds[mode] for mode in ("eager", "compiled"))
             marked = (Text(f"{ratio:.2f}x", "red" if ratio < SLOW else "") for ratio in ratios)
-            table.add_row(case.name, *map(format_time, seconds.values()), *marked)
+            table.add_row(Text(case.name), *map(format_time, seconds.values()), *marked)
         Console().print(table)
 
 

@@ -169,6 +169,7 @@ def test_a_scatter_in_place_changes_nothing_if_an_index_is_bad(device):
         state[indices] = 1.0
 
     mark(np.array([4, -1]))
+    assert mark.executable(np.array([4, -1])).memory_plan((2,)).nbytes < 1000
     with pytest.raises(IndexError):
         mark(np.array([7, 1000]))
     assert np.flatnonzero(state.numpy()).tolist() == [4, 999]

@@ -47,7 +47,7 @@ def comparison_table(heading: str, comparisons: Sequence[Comparison]) -> Table:
             for label, seconds in each.seconds.items()
         }
         times = [cells.get(label, "") for label in labels]
-        table.add_row(each.name, *times, _format_ratio(each.ratio), f"{each.error:.0e}")
+        table.add_row(Text(each.name), *times, _format_ratio(each.ratio), f"{each.error:.0e}")
     if len(comparisons) > 1 and (mean := mean_ratio(comparisons)):
         table.add_row("geometric mean", *[""] * len(labels), _format_ratio(mean), style="bold")
     return table

@@ -115,6 +115,7 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
 
 def _simplify(flow: Flow, backends: Iterable[Backend], level: int) -> None:
     if level > 0:
+        rewrites.skip_idle_reshapes(flow)
         fold_constants(flow)
     if level > 1:
         rewrites.apply_rewrites(flow, rewrites.SIMPLIFICATIONS)

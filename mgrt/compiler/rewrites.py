@@ -36,6 +36,18 @@ def apply_rewrites(flow: Flow, rewrites: list[Rewrite]) -> None:
     flow.prune()
 
 
+def skip_idle_reshapes(flow: Flow) -> None:
+    """A reshape to the shape that there is would only hide its operand from a write in place."""
+
+    def skipped(node: Node) -> Node:
+        is_idle = node.primitive is reshape and node.dims == node.inputs[0].dims
+        return node.inputs[0] if is_idle else node
+
+    for node in flow.nodes:
+        node.inputs = [*map(skipped, node.inputs)]
+    flow.results = [*map(skipped, flow.results)]
+
+
 def single_number(node: Node) -> Any:
     """The value of a constant of one element, or None."""
     if node.primitive is CONSTANT and node.attributes[0].array.size == 1:
