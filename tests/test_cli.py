@@ -13,6 +13,7 @@ import mgrt
 from bench.peers import onnxruntime_program
 from mgrt.cli import main, timing
 from mgrt.cli.comparison import TOLERANCE, Comparison, compare, relative_error
+from mgrt.cli.costs import work_of
 from mgrt.cli.programs import PROGRAMS
 from mgrt.cli.tables import format_time, mean_ratio
 from mgrt.cli.timing import Contestant, Schedule
@@ -81,6 +82,12 @@ def test_bench_times_a_model_on_made_up_inputs(folder, capsys):
     assert main(["bench", "m.onnx", "k=2", "--shape", "x=5", "--shape", "5"]) == 0
     output = capsys.readouterr().out
     assert all(text in output for text in ("x (5,)", "b (5,)", "warm call"))
+
+
+def test_a_pool_counts_one_operation_a_tap():
+    x = np.ones((1, 2, 6, 6), np.float32)
+    executable = mgrt.compile(lambda x: mgrt.nn.max_pool(x, 3)).executable(x)
+    assert work_of(executable.prepare(x).program, (x,)).flops == 2 * 2 * 2 * 9
 
 
 def test_bench_races_a_program(folder, capsys):

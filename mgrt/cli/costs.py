@@ -13,6 +13,7 @@ from mgrt._core.primitive import Kind
 from mgrt._core.program import Program
 from mgrt._core.sizes import product, substitute
 from mgrt.cli.timing import Contestant, sample
+from mgrt.ops.primitives.contractions import matmul, pool
 
 LONG_CALL = 2e-3  # a call of this many seconds is past both overheads and caches
 
@@ -43,9 +44,12 @@ def work_of(program: Program, arguments: tuple[Any, ...]) -> Work | None:
 
 def _flops(op: Operator) -> Any:
     """One for each element of an elementwise operator or a reduction, and two a multiply-add."""
+    if op.primitive is pool:
+        _, extents, _ = op.attributes
+        return product(op.outputs[0].dims) * product(extents)
     if op.primitive.kind is Kind.CONTRACTION:
-        x, weights = op.inputs[:2]
-        terms = x.dims[-1:] if op.primitive.name == "matmul" else weights.dims[1:]
+        x, weights = op.inputs
+        terms = x.dims[-1:] if op.primitive is matmul else weights.dims[1:]
         return 2 * product(op.outputs[0].dims) * product(terms)
     if op.primitive.kind is Kind.REDUCTION:
         return product(op.inputs[0].dims)
