@@ -169,6 +169,8 @@ def expand(nest: Nest) -> list[Nest]:
     if root.op != "routine":
         return [nest]
     (check, *uses), (body, (layout, *layouts), attributes) = root.args, root.attribute
-    operands = [Array(use.attribute.buffer, *x) for use, x in zip(uses, layouts, strict=True)]
+    # A rewrite turns the load of an empty buffer into a constant.
+    buffers = (use.attribute.buffer if use.op == "load" else Buffer(use.dtype, 0) for use in uses)
+    operands = [Array(each, *x) for each, x in zip(buffers, layouts, strict=True)]
     parts = body(Result(buffer, layout[0], layout[1], check.attribute), *operands, *attributes)
     return [replace(part, predicate=nest.predicate) for part in parts]
