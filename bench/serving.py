@@ -28,7 +28,8 @@ PRELUDE = "import sys, bench, numpy; path = sys.argv[1]; x = numpy.ones((1, 16),
 FIRST_RESULTS = {
     OURS: "import mgrt; model = mgrt.load(path); model(x, x, x)",
     "openvino": "import openvino; core = openvino.Core();"
-    "model = core.compile_model(path, 'CPU', {'INFERENCE_PRECISION_HINT': 'f32'}); model([x, x, x])",
+    "model = core.compile_model(path, 'CPU', {'INFERENCE_PRECISION_HINT': 'f32'});"
+    "model([x, x, x])",
     "onnxruntime": "import onnxruntime; model = onnxruntime.InferenceSession(path);"
     "model.run(None, {port.name: x for port in model.get_inputs()})",
 }
