@@ -171,7 +171,7 @@ def schedule(nest: Nest, target: Target) -> Schedule | None:
     weight_bytes = weights.dtype.itemsize * typical(weight_count)
     column_loop, row_loop = min(
         _tiles(found, column, row, depth // dot, target),
-        key=lambda tile: _cycles(*tile, weight_bytes),
+        key=lambda tile: _cycles(tile[0], tile[1], weight_bytes),
     )
     slots = column_loop.unroll * (row_loop.lanes * row_loop.unroll if row_loop else 1)
     copies = min(ceil_div(LATENCY_SLOTS, slots), ceil_div(length_of(found.terms[-1]), 8 * depth))
