@@ -161,6 +161,7 @@ def test_a_partial_write_touches_only_its_part(device):
     assert record.executable(5, floats(3)).memory_plan(5, (3,)).nbytes == 0
 
 
+@pytest.mark.gpu_sample
 def test_a_scatter_in_place_changes_nothing_if_an_index_is_bad(device):
     state = mgrt.zeros(1000, device=device)
 

@@ -113,7 +113,9 @@ def scatter(
             yield source, code.variable(wrapped(indices(*source), x.dims[axis]))
 
     # All the indices are checked first, so that a bad one leaves a buffer in place as it was.
-    valid = code.variable(scalar.inside([x.dims[axis] - 1]))
+    # A GPU goes on after a kernel's failed check, which may have replaced an index by zero.
+    no_failure = scalar.equal(scalar.load(result.check.status, 0), 0)
+    valid = code.variable(no_failure & scalar.inside([x.dims[axis] - 1]))
     with each_index() as (_, position):
         code.let(valid, valid & scalar.equal(result.checked(position, x.dims[axis]), position))
     with code.when(valid), each_index() as (source, position):
