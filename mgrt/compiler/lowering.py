@@ -17,7 +17,7 @@ from mgrt.compiler.fusion import Group
 from mgrt.compiler.rewrites import single_number
 from mgrt.kernel import Dim, Index, scalar
 from mgrt.kernel.bodies import ErrorMaker
-from mgrt.kernel.loops import Nest, Store, factors, row_major, stride
+from mgrt.kernel.loops import Nest, Store, dense_strides, factors, row_major, stride
 from mgrt.kernel.procedures import Array, Result, routine
 from mgrt.kernel.routines import IN_PLACE, out_of_range
 from mgrt.kernel.scalar import Buffer, Scalar
@@ -31,15 +31,6 @@ class Placement(NamedTuple):
 
     def position(self, index: Index) -> Dim:
         return sum(at * step for at, step in zip(index, self.strides, strict=True))
-
-
-def dense_strides(dims: Index, order: Sequence[int] | None = None) -> Index:
-    """The strides of an array whose axes lie in memory in the given order, outermost first."""
-    strides: list[Dim] = [0] * len(dims)
-    step: Dim = 1
-    for axis in reversed(range(len(dims)) if order is None else order):
-        strides[axis], step = step, step * dims[axis]
-    return tuple(strides)
 
 
 def new_placement(

@@ -28,14 +28,13 @@ from mgrt.compiler.lowering import (
     Lowering,
     Placement,
     can_store_anywhere,
-    dense_strides,
     new_placement,
     share_placements,
 )
 from mgrt.compiler.memory.steps import reschedule
 from mgrt.compiler.merging import merge_products
 from mgrt.compiler.updates import write_back
-from mgrt.kernel.loops import Nest, Rendered
+from mgrt.kernel.loops import Nest, Rendered, dense_strides
 from mgrt.kernel.normal_form import canonical, normalize
 from mgrt.kernel.scalar import Buffer
 

@@ -195,6 +195,15 @@ def variables_in(index: Iterable[Dim]) -> tuple[Expr, ...]:
     return tuple(at for at in index if isinstance(at, Expr))
 
 
+def dense_strides(dims: Index, order: Sequence[int] | None = None) -> Index:
+    """The strides of an array whose axes lie in memory in the given order, outermost first."""
+    strides: list[Dim] = [0] * len(dims)
+    step: Dim = 1
+    for axis in reversed(range(len(dims)) if order is None else order):
+        strides[axis], step = step, step * dims[axis]
+    return tuple(strides)
+
+
 def row_major(index: Sequence[Dim], dims: Sequence[Dim]) -> Dim:
     """The position of an element in a contiguous array."""
     position: Dim = 0

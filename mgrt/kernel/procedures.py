@@ -26,9 +26,9 @@ from typing import Any
 
 import numpy as np
 
-from mgrt._core.sizes import Expr
+from mgrt._core.sizes import Expr, product
 from mgrt.kernel import Dim, Index, scalar
-from mgrt.kernel.loops import Nest, Store
+from mgrt.kernel.loops import Nest, Store, dense_strides
 from mgrt.kernel.scalar import BOOL, INT64, Address, Buffer, Check, Scalar
 
 Position = Scalar | Dim
@@ -48,10 +48,7 @@ class Array:
 
     @staticmethod
     def scratch(dtype: np.dtype, dims: Index) -> Array:
-        strides: list[Dim] = [1]
-        for dim in reversed(dims):
-            strides.insert(0, strides[0] * dim)
-        return Array(Buffer(dtype, strides[0]), dims, tuple(strides[1:]))
+        return Array(Buffer(dtype, product(dims)), dims, dense_strides(dims))
 
     def locate(self, index: Sequence[Position]) -> tuple[Dim, Scalar | None]:
         """An element's position, as an expression and a computed part."""

@@ -23,10 +23,6 @@ SHORTEST_RUN = 4  # shorter runs of consecutive elements are not worth an access
 MAX_SPAN = 4  # vectors to load and pick from, rather than gather
 
 
-def width_of(lanes: Lanes) -> int:
-    return length_of(*lanes)
-
-
 @cache
 def lane_values(lanes: Lanes) -> list[tuple[int, ...]]:
     """The values of the lane variables in each lane."""
@@ -202,7 +198,7 @@ class Addressing:
     def _load(
         self, buffer: Buffer, position: Dim, given: Guards, lanes: Lanes, offset: Value | None
     ) -> Value:
-        function, element, width = self.function, _stored_as(buffer), width_of(lanes)
+        function, element, width = self.function, _stored_as(buffer), length_of(*lanes)
         guards = scalar.open_guards(given)
         if guards is None:
             return Value("zeroinitializer", element, width)
@@ -250,7 +246,7 @@ class Addressing:
         self, buffer: Buffer, position: Dim, guards: Guards, lanes: Lanes, offset: Value | None
     ) -> tuple[Value, Value, Value]:
         """The pointers, alignment and mask of a gather or scatter."""
-        function, width = self.function, width_of(lanes)
+        function, width = self.function, length_of(*lanes)
         first, distances = spread(position, lanes)
         if distances is not None and offset is None and max(map(abs, distances)) < 1 << 28:
             steps = integers(distances, "i32")
@@ -264,7 +260,7 @@ class Addressing:
     def _gather(
         self, buffer: Buffer, position: Dim, guards: Guards, lanes: Lanes, offset: Value | None
     ) -> Value:
-        element, width = _stored_as(buffer), width_of(lanes)
+        element, width = _stored_as(buffer), length_of(*lanes)
         name = f"llvm.masked.gather.{mangled(element, width)}.{mangled('ptr', width)}"
         where = self._scattered(buffer, position, guards, lanes, offset)
         return self.function.call(
@@ -284,7 +280,7 @@ class Addressing:
         guards = scalar.open_guards(given)
         if guards is None:
             return
-        function, element, width = self.function, _stored_as(buffer), width_of(lanes)
+        function, element, width = self.function, _stored_as(buffer), length_of(*lanes)
         value = function.splat(function.convert("zext", value, element), width)
         ordered = _unit_stride_last(lanes, position)
         value, lanes = function.shuffle(_picks(lanes, ordered), value), ordered

@@ -16,13 +16,13 @@ from mgrt._core.sizes import (
     substitute,
     symbols_of,
 )
-from mgrt.backends.cpu.addressing import lane_values, width_of
+from mgrt.backends.cpu.addressing import lane_values
 from mgrt.backends.cpu.arithmetic import dot, evaluate, literal
 from mgrt.backends.cpu.ir import Parked, Value, integer
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Segment
 from mgrt.backends.cpu.values import Point, Tile, Values, lane_variable
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import factors
+from mgrt.kernel.loops import factors, length_of
 from mgrt.kernel.scalar import Scalar
 
 # A sum starts afresh after this many terms, and again after this many such blocks, so that its
@@ -70,7 +70,7 @@ class Accumulator:
         tile = replace(outer, lanes=lanes, places={axis: [] for axis in outer.places})
         start = literal(scalar.identity(self.kind, node.dtype))
         summed = last.lanes if plan.dots else 1  # lanes that each step has added up already
-        self.start = self.function.splat(start, width_of(tile.vector) // summed)
+        self.start = self.function.splat(start, length_of(*tile.vector) // summed)
 
         count = len(self.points)
         totals = self.run_loops(0, tile, [self.start] * (count * plan.copies))
