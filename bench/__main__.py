@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from pathlib import Path
+
+from bench.threads import limit_threads, usable_cpus
 
 
 def parse_options() -> argparse.Namespace:
@@ -28,20 +29,6 @@ def parse_options() -> argparse.Namespace:
     if not 1 <= options.threads <= len(usable_cpus()):
         parser.error(f"--threads must be from 1 to {len(usable_cpus())}")
     return options
-
-
-def usable_cpus() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
-
-
-def limit_threads(count: int) -> None:
-    """Libraries read these as they load. XLA sizes its pool by the CPU affinity alone."""
-    for name in ("MGRT_MAX_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
-        os.environ[name] = str(count)
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, usable_cpus()[:count])
 
 
 def main() -> int:

@@ -58,7 +58,7 @@ class Nest:
     @cached_property
     def written(self) -> tuple[Buffer, ...]:
         """The buffers that it stores to, other than the status of a check."""
-        statements = (node.attribute.buffer for node in self.nodes if node.op == "write")
+        statements = (n.attribute.buffer for n in self.nodes if n.op in ("write", "target"))
         return tuple(dict.fromkeys((*(store.buffer for store in self.stores), *statements)))
 
     @cached_property

@@ -11,6 +11,8 @@ evaluates its operands afresh.
 | `let` | variable, value | | assign it |
 | `write` | offset, value | `Address` | `buffer[offset] = value` |
 | `when` `while` | condition, *statements | | as in C |
+| `call` | *arguments | callee | the int64 that a back end's own function returns |
+| `source` `target` | offset | `Address` | a pointer, through which a callee reads, or also writes |
 
 Until a back end prepares it, an operator that needs several nests is one nest with a `routine`
 node, whose operands name the buffers that it reads.
@@ -18,7 +20,7 @@ node, whose operands name the buffers that it reads.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
@@ -32,6 +34,7 @@ from mgrt.kernel.loops import Nest, Store, dense_strides
 from mgrt.kernel.scalar import BOOL, INT64, Address, Buffer, Check, Scalar
 
 Position = Scalar | Dim
+Body = Callable[..., list[Nest]]
 
 
 def _as_scalar(position: Position) -> Scalar:
@@ -66,6 +69,14 @@ class Array:
         known, computed = self.locate(index)
         return scalar.load(self.buffer, known, (), computed)
 
+    def offset(self, index: Sequence[Position]) -> Scalar:
+        known, computed = self.locate(index)
+        return scalar.index(known) if computed is None else computed + scalar.index(known)
+
+    def pointer(self, index: Sequence[Position], *, writable: bool = False) -> Scalar:
+        op = "target" if writable else "source"
+        return scalar.node(op, INT64, (self.offset(index),), Address(self.buffer, 0, ()))
+
 
 class Procedure:
     """Collects statements."""
@@ -85,10 +96,12 @@ class Procedure:
         self._statements.append(scalar.node("let", BOOL, (variable, value)))
 
     def write(self, array: Array, index: Sequence[Position], value: Scalar) -> None:
-        known, computed = array.locate(index)
-        offset = scalar.index(known) if computed is None else computed + scalar.index(known)
         address = Address(array.buffer, 0, ())
-        self._statements.append(scalar.node("write", BOOL, (offset, value), address))
+        self._statements.append(scalar.node("write", BOOL, (array.offset(index), value), address))
+
+    def call(self, callee: Hashable, *arguments: Position) -> Scalar:
+        """Call a back end's own function now. Gives a variable with its result."""
+        return self.variable(scalar.node("call", INT64, tuple(map(_as_scalar, arguments)), callee))
 
     @contextmanager
     def _block(self, op: str, condition: Scalar) -> Iterator[None]:
@@ -137,7 +150,7 @@ class Result(Array):
 
 
 def routine(
-    body: Callable[..., list[Nest]],
+    body: Body,
     result: Result,
     operands: Sequence[Array],
     attributes: tuple[Any, ...],
@@ -160,8 +173,11 @@ def routine(
     return Nest((), (Store(result.buffer, 0, root),))
 
 
-def expand(nest: Nest) -> list[Nest]:
-    """The nests and procedures that a routine stands for; any other nest as it is."""
+def expand(nest: Nest, bodies: Mapping[Body, Body] | None = None) -> list[Nest]:
+    """The nests and procedures that a routine stands for; any other nest as it is.
+
+    `bodies` has a back end's own version of some routines' portable bodies.
+    """
     buffer, _, root = nest.stores[0]
     if root.op != "routine":
         return [nest]
@@ -169,5 +185,6 @@ def expand(nest: Nest) -> list[Nest]:
     # A rewrite turns the load of an empty buffer into a constant.
     buffers = (use.attribute.buffer if use.op == "load" else Buffer(use.dtype, 0) for use in uses)
     operands = [Array(each, *x) for each, x in zip(buffers, layouts, strict=True)]
+    body = (bodies or {}).get(body, body)
     parts = body(Result(buffer, layout[0], layout[1], check.attribute), *operands, *attributes)
     return [replace(part, predicate=nest.predicate) for part in parts]

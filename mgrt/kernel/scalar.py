@@ -44,7 +44,7 @@ BOOL, INT32, INT64 = np.dtype(bool), np.dtype("int32"), np.dtype("int64")
 UINT16, UINT32, UINT64 = np.dtype("uint16"), np.dtype("uint32"), np.dtype("uint64")
 FLOAT16 = np.dtype("float16")
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
-ACCESSES = ("load", "checked", "write")  # their attribute starts with a buffer
+ACCESSES = ("load", "checked", "write", "source", "target")  # their attribute starts with a buffer
 
 Guards = tuple[Dim, ...]
 ReductionKind = Literal["sum", "prod", "max", "min"]
