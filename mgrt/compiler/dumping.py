@@ -24,7 +24,9 @@ class Dump:
         self._stem = f"{os.getpid()}-{next(_numbers):04}"
         if self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
-            (self._folder / f"{self._stem}.graph.txt").write_text(f"{graph}\n")
+            (self._folder / f"{self._stem}.graph.txt").write_bytes(
+                f"{graph}\n".encode(errors="replace")
+            )
 
     def add_kernels(self, node: CompNode, kernels: Iterable[Rendered]) -> None:
         if self._folder is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mgrt._core.graph import Constant
+from mgrt._core.limits import MAX_FOLDED_ELEMENTS, MAX_FOLDED_RATIO
 from mgrt._core.primitive import CONSTANT, Kind
 from mgrt._core.sizes import Expr, product
 from mgrt._core.tensor import Tensor
@@ -22,6 +23,8 @@ def fold_constants(flow: Flow) -> None:
     # A branch's result is the store that happens if that branch is taken, as its predicate says.
     joined = {source for node in flow.nodes if node.kind == Kind.CONTROL for source in node.inputs}
     predicates = {node.predicate for node in flow.nodes}
+    held = sum(_elements(node) for node in flow.nodes if node.primitive is CONSTANT)
+    budget = MAX_FOLDED_ELEMENTS + MAX_FOLDED_RATIO * held
     for node in flow.nodes:
         if node in joined or node in predicates:
             continue
@@ -31,15 +34,21 @@ def fold_constants(flow: Flow) -> None:
             operands = [known[operand] for operand in node.inputs]
             if node.primitive.on_tensor is not None:
                 known[node] = operands[0].view(node)
-            elif typical(product(node.dims)) <= MAX_GROWTH + sum(
-                x.source.array.size for x in operands
-            ):
+                continue
+            growth = _elements(node) - sum(x.source.array.size for x in operands)
+            cost = max(map(_elements, (node, *node.inputs)))
+            if growth <= MAX_GROWTH and cost <= budget:
+                budget -= cost
                 constant = _evaluate(node, operands)
                 if constant is not None:
                     node.primitive, node.inputs, node.attributes = CONSTANT, [], (constant,)
                     node.predicate = None
                     known[node] = _Known(constant)
     flow.prune()
+
+
+def _elements(node: Node) -> int:
+    return typical(product(node.dims))
 
 
 class _Known:

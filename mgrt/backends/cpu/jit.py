@@ -12,7 +12,9 @@ from mgrt._core.node import Kernel
 from mgrt.backends.cpu.target import Target
 from mgrt.kernel.loops import ENTRY
 
-VERSION = f"LLVM {llvm.llvm_version_info} {llvm.get_process_triple()}"
+_OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
+# All that shapes an object file, other than its sources and its target.
+VERSION = f"LLVM {llvm.llvm_version_info} {llvm.get_process_triple()} {_OPTIONS}"
 
 _library_numbers = count()
 
@@ -27,7 +29,7 @@ def _initialize() -> None:
 def _machine(target: Target) -> llvm.TargetMachine:
     _initialize()
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        target.cpu, target.features, **_OPTIONS
     )
 
 
