@@ -30,6 +30,10 @@ def folder(tmp_path, monkeypatch):
     np.save(tmp_path / "b.npy", floats(3, seed=1))
     np.save(tmp_path / "wide.npy", np.zeros(3))
     np.save(tmp_path / "pickled.npy", np.array([{}]))
+    np.save(tmp_path / "complex.npy", np.zeros(3, np.complex64))
+    gather = parse("(int64 i) => (float y) {y = Gather(w, i)}", w=floats(3))
+    onnx.save(gather, tmp_path / "gather.onnx")
+    mgrt.compile(mgrt.negative).executable(1).save(tmp_path / "numbers.safetensors")
     (tmp_path / "empty.onnx").touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "100")
@@ -62,6 +66,13 @@ def test_run_prints_and_saves_the_outputs(folder, capsys, device, words):
         ("run m.onnx --device abacus", "abacus"),
         ("bench m.onnx --shape x=3y", "expected a shape such as"),
         ("bench lstm-cell --shape 3", "are for a model"),
+        ("run m.onnx complex.npy 2 b.npy", "complex.npy holds complex64"),
+        ("run m.onnx x.npy 2 .", ".: Is a directory"),
+        ("run gather.onnx 7", "index 7 is out of"),
+        ("run numbers.safetensors 7", "declares no inputs"),
+        ("bench tanh --shape 3 --dtype float7", "--dtype must be one of"),
+        ("bench tanh --shape 3 --shape 3", "tanh does not take these"),
+        ("bench sum --shape 3 --set axes=0", "sum does not take these"),
         ("bench lstm-cel", "neither a file nor one of"),
     ],
 )
@@ -70,6 +81,32 @@ def test_an_error_is_one_line(folder, capsys, words, message):
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("mgrt: error: ")
     assert message in line
+
+
+@pytest.mark.parametrize("kind", [ValueError, TypeError, IndexError])
+def test_a_bug_keeps_its_traceback(folder, monkeypatch, kind):
+    def broken(result):
+        raise kind("a bug")
+
+    monkeypatch.setattr("mgrt.cli.run._statistics", broken)
+    with pytest.raises(kind, match="a bug"):
+        main(["run", "m.onnx", "x.npy", "2", "b.npy"])
+
+
+def test_run_names_the_outputs_of_a_saved_function(folder, capsys):
+    mgrt.compile(mgrt.negative).executable(floats(3)).save("saved.safetensors")
+    assert main(["run", "saved.safetensors", "x.npy", "-o", "out"]) == 0
+    np.testing.assert_array_equal(np.load("out/output0.npy"), -floats(3))
+
+
+@pytest.mark.parametrize("operator", ["Neg", "Mystery\x1b[2J"])
+def test_a_name_cannot_control_the_terminal(folder, capsys, operator):
+    model = parse("(float[n] x) => (float[n] y) {y = Neg(x)}")
+    model.graph.output[0].name = model.graph.node[0].output[0] = "y\x1b[2J"
+    model.graph.node[0].op_type = operator
+    onnx.save(model, "named.onnx")
+    main(["run", "named.onnx", "x.npy"])
+    assert r"\x1b[2J" in "".join(capsys.readouterr())
 
 
 def test_python_m_mgrt_exits_with_2_on_bad_usage():

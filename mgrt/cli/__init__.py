@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 from mgrt._core.errors import Error
 from mgrt.cli import bench, info, plan, run
+from mgrt.cli.tables import printable
 
 COMMANDS = {"run": run, "bench": bench, "plan": plan, "info": info}
 FAILURE = 1
 INTERRUPTED = 130
 
 # What a bad file, input or installation raises. Anything else is a bug, and keeps its traceback.
-_USER_ERRORS = (Error, OSError, ValueError, TypeError, IndexError, MemoryError, ModuleNotFoundError)
+_USER_ERRORS = (Error, OSError, MemoryError, ModuleNotFoundError)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -31,11 +32,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_intermixed_args(words[1:])
     try:
         command.execute(options)
-    except _USER_ERRORS as error:
+    except Exception as error:
+        # An operator's own check, such as that of an index, raises a built-in error that names it.
+        if not (isinstance(error, _USER_ERRORS) or hasattr(error, "operator")):
+            raise
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}"
-        print(f"mgrt: error: {message}", file=sys.stderr)
+        print(f"mgrt: error: {printable(message)}", file=sys.stderr)
         return FAILURE
     except KeyboardInterrupt:
         return INTERRUPTED

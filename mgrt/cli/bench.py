@@ -13,7 +13,7 @@ from rich.console import Console
 import mgrt
 from mgrt.cli import subjects
 from mgrt.cli.comparison import OURS, compare
-from mgrt.cli.inputs import add_inputs_argument
+from mgrt.cli.inputs import UsageError, add_inputs_argument
 from mgrt.cli.measuring import Measurement, benchmark
 from mgrt.cli.programs import PROGRAMS, ArrayProgram
 from mgrt.cli.reports import plot, show
@@ -52,7 +52,7 @@ def execute(options: argparse.Namespace) -> None:
     if not programs:
         _measure(options)
     elif any(getattr(options, name) for name in _NOT_FOR_PROGRAMS):
-        raise ValueError("inputs and options are for a model or an operator, not built-in programs")
+        raise UsageError("inputs and options are for a model or an operator, not built-in programs")
     else:
         _race_programs(programs, options.device)
 
@@ -63,7 +63,7 @@ def _measure(options: argparse.Namespace) -> None:
     elif subjects.find_operator(options.target) is not None:
         prepare = subjects.operator
     else:
-        raise ValueError(f"{options.target!r} is neither a file nor one of the operators, {_NAMES}")
+        raise UsageError(f"{options.target!r} is neither a file nor one of the operators, {_NAMES}")
     if options.plot:
         import_module("matplotlib")  # now, rather than after the wait
     console, results = Console(), list[Measurement]()
@@ -94,7 +94,7 @@ def _swept(shapes: list[str], sweep: str | None) -> list[list[str]]:
         return [shapes]
     parts = [shape.rpartition("=") for shape in shapes]
     if not any("N" in sizes for _, _, sizes in parts):
-        raise ValueError("--sweep needs a shape with an N in it, such as --shape Nx384")
+        raise UsageError("--sweep needs a shape with an N in it, such as --shape Nx384")
     return [
         [name + equals + sizes.replace("N", size) for name, equals, sizes in parts]
         for size in sweep.split(",")

@@ -6,12 +6,20 @@ import argparse
 import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
-from mgrt._core.executable import Port
+from mgrt._core.dtypes import NAMES
+from mgrt._core.errors import Error
+from mgrt._core.executable import Executable, Port
+from mgrt.loading import load
 
 Input = np.ndarray | int | float
+
+
+class UsageError(Error):
+    """A command line asks for something that cannot be done."""
 
 
 def add_inputs_argument(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +32,14 @@ def add_inputs_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def load_model(path: str, device: str) -> Executable:
+    """A model that says which inputs it takes."""
+    model = load(path, device=device)
+    if model.inputs is None:
+        raise UsageError(f"{path} declares no inputs, so it can be used only from Python")
+    return model
+
+
 def assign(words: Sequence[str], ports: Sequence[Port]) -> dict[str, str]:
     """The text that each input was given, by name or by position."""
     named: dict[str, str] = {}
@@ -31,16 +47,16 @@ def assign(words: Sequence[str], ports: Sequence[Port]) -> dict[str, str]:
     for word in words:
         name = next((port.name for port in ports if word.startswith(f"{port.name}=")), None)
         if name in named:
-            raise ValueError(f"the input {name!r} is given twice")
+            raise UsageError(f"the input {name!r} is given twice")
         if name is not None:
             named[name] = word[len(name) + 1 :]
         elif "=" in word and not Path(word).exists():
-            raise ValueError(f"{word!r} names no input; the model takes {describe(ports)}")
+            raise UsageError(f"{word!r} names no input; the model takes {describe(ports)}")
         else:
             positional.append(word)
     free = [port.name for port in ports if port.name not in named]
     if len(positional) > len(free):
-        raise ValueError(f"too many inputs; the model takes {describe(ports)}")
+        raise UsageError(f"too many inputs; the model takes {describe(ports)}")
     return named | dict(zip(free, positional, strict=False))
 
 
@@ -64,15 +80,18 @@ def _read(text: str) -> Input:
             return number(text)
     with open(text, "rb") as file:
         try:
-            return np.lib.format.read_array(file, allow_pickle=False)
-        except ValueError as error:
-            raise ValueError(f"cannot read {text} as a .npy file: {error}") from None
+            array: np.ndarray = np.lib.format.read_array(file, allow_pickle=False)
+        except (ValueError, TokenError) as error:
+            raise UsageError(f"cannot read {text} as a .npy file: {error}") from None
+    if array.dtype.name not in NAMES:
+        raise UsageError(f"{text} holds {array.dtype}, which is not one of mgrt's dtypes")
+    return array
 
 
 def parse_shape(text: str) -> list[int]:
     sizes = text.split("x")
     if not all(map(str.isdecimal, sizes)):
-        raise ValueError(f"expected a shape such as 1x3x48x192, got {text!r}")
+        raise UsageError(f"expected a shape such as 1x3x48x192, got {text!r}")
     return [int(size) for size in sizes]
 
 
@@ -81,7 +100,7 @@ def shape_for(port: Port, shapes: Mapping[str, str]) -> list[int]:
     if port.name in shapes:
         return parse_shape(shapes[port.name])
     if port.shape is None:
-        raise ValueError(f"the input {port.name!r} declares no shape: give it with --shape")
+        raise UsageError(f"the input {port.name!r} declares no shape: give it with --shape")
     return [size if isinstance(size, int) else 1 for size in port.shape]
 
 

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 import mgrt
-from mgrt.cli.inputs import assign, shape_for
+from mgrt.cli.inputs import assign, load_model, shape_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    model = mgrt.load(options.model, device=options.device)
-    if model.inputs is None:
-        raise ValueError(f"{options.model} declares no inputs; use mgrt.write_plan from Python")
+    model = load_model(options.model, options.device)
     given = assign(options.shape, model.inputs)
     plan = model.memory_plan(*(shape_for(port, given) for port in model.inputs))
     page, data = mgrt.write_plan(plan, options.output, title=Path(options.model).name)

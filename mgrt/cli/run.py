@@ -11,9 +11,8 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-import mgrt
-from mgrt.cli.inputs import add_inputs_argument, describe, read_inputs
-from mgrt.cli.tables import new_table
+from mgrt.cli.inputs import UsageError, add_inputs_argument, describe, load_model, read_inputs
+from mgrt.cli.tables import new_table, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,16 +24,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    model = mgrt.load(options.model, device=options.device)
+    model = load_model(options.model, options.device)
     inputs = read_inputs(options.inputs, model.inputs)
     if missing := [port for port in model.inputs if port.name not in inputs]:
-        raise ValueError(f"missing inputs: {describe(missing)}")
+        raise UsageError(f"missing inputs: {describe(missing)}")
     results = [np.asarray(result) for result in model(*(inputs[p.name] for p in model.inputs))]
-    names = [port.name for port in model.outputs or ()]
+    names = [port.name for port in model.outputs or ()] or [
+        f"output{i}" for i in range(len(results))
+    ]
 
     table = new_table("output", "dtype", "shape", "min", "mean", "max")
     for name, result in zip(names, results, strict=True):
-        table.add_row(Text(name), str(result.dtype), str(result.shape), *_statistics(result))
+        table.add_row(
+            Text(printable(name)), str(result.dtype), str(result.shape), *_statistics(result)
+        )
     Console().print(table)
 
     if options.output is not None:

@@ -15,8 +15,8 @@ import numpy as np
 
 import mgrt
 from mgrt._core.call import convert
-from mgrt._core.dtypes import as_dtype
-from mgrt.cli.inputs import assign, make_up, parse_shape, read_inputs
+from mgrt._core.dtypes import NAMES, as_dtype
+from mgrt.cli.inputs import UsageError, assign, load_model, make_up, parse_shape, read_inputs
 from mgrt.cli.timing import Contestant
 from mgrt.ops.custom.operators import defined
 
@@ -40,8 +40,10 @@ def find_operator(name: str) -> Callable[..., Any] | None:
 def operator(options: argparse.Namespace, shapes: list[str]) -> Subject:
     """The answer is NumPy's if it has the function, and else that of mgrt's eager CPU kernels."""
     if options.inputs or not shapes:
-        raise ValueError(f"give {options.target} a --shape for each input, such as --shape 16x384")
+        raise UsageError(f"give {options.target} a --shape for each input, such as --shape 16x384")
     name, node, rng = options.target, mgrt.CompNode(options.device), np.random.default_rng(0)
+    if options.dtype not in (None, *NAMES):
+        raise UsageError(f"--dtype must be one of {', '.join(NAMES)}; got {options.dtype!r}")
     dtype, keywords = as_dtype(options.dtype or "float32"), dict(map(_keyword, options.set))
     # Inside the domain of nearly every function.
     low, high = (1.0, 8.0) if dtype.kind in "iu" else (0.1, 0.9)
@@ -49,7 +51,10 @@ def operator(options: argparse.Namespace, shapes: list[str]) -> Subject:
     found = find_operator(name)
     assert found is not None
     function = partial(found, **keywords)
-    expected = function(*map(mgrt.asarray, arrays))
+    try:
+        expected = function(*map(mgrt.asarray, arrays))
+    except TypeError as error:
+        raise UsageError(f"{name} does not take these inputs and keywords: {error}") from None
     peers = {}
     with suppress(AttributeError, TypeError), np.errstate(all="ignore"):
         numpy = Contestant(_with(getattr(np, name), keywords), arrays)
@@ -71,7 +76,7 @@ def operator(options: argparse.Namespace, shapes: list[str]) -> Subject:
 def _keyword(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
-        raise ValueError(f"expected --set KEY=VALUE, got {text!r}")
+        raise UsageError(f"expected --set KEY=VALUE, got {text!r}")
     try:
         return key, ast.literal_eval(value)
     except (SyntaxError, ValueError):
@@ -109,8 +114,8 @@ def _array_peers(
 def model(options: argparse.Namespace, shapes: list[str]) -> Subject:
     """It takes and gives NumPy arrays, so a time on a GPU includes both transfers."""
     if options.dtype or options.set:
-        raise ValueError("--dtype and --set are for an operator")
-    loaded = mgrt.load(options.target, device=options.device)
+        raise UsageError("--dtype and --set are for an operator")
+    loaded = load_model(options.target, options.device)
     given = read_inputs(options.inputs, loaded.inputs)
     assigned = assign(shapes, [port for port in loaded.inputs if port.name not in given])
     rng, feed = np.random.default_rng(0), {}

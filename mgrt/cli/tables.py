@@ -12,6 +12,11 @@ from rich.text import Text
 from mgrt.cli.comparison import Comparison
 
 
+def printable(text: str) -> str:
+    """A model's names may hold anything, and must not control the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
 def new_table(first: str, *others: str) -> Table:
     """A table with a column of names, and then columns of figures."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
