@@ -30,8 +30,9 @@ import numpy as np
 
 from mgrt._core.sizes import Expr, product
 from mgrt.kernel import Dim, Index, scalar
-from mgrt.kernel.loops import Nest, Store, dense_strides
-from mgrt.kernel.scalar import BOOL, INT64, Address, Buffer, Check, Scalar
+from mgrt.kernel.loops import Nest, Store, dense_strides, index_over, stride
+from mgrt.kernel.normal_form import normalize
+from mgrt.kernel.scalar import BOOL, INT64, Address, Buffer, Check, ReductionKind, Scalar
 
 Position = Scalar | Dim
 Body = Callable[..., list[Nest]]
@@ -76,6 +77,41 @@ class Array:
     def pointer(self, index: Sequence[Position], *, writable: bool = False) -> Scalar:
         op = "target" if writable else "source"
         return scalar.node(op, INT64, (self.offset(index),), Address(self.buffer, 0, ()))
+
+
+def fill(array: Array, element: Callable[[Index], Scalar]) -> Nest:
+    """The nest that stores `element(index)` at each index."""
+    index, axes = index_over("i", array.dims)
+    position, _ = array.locate(index)
+    in_memory_order = tuple(sorted(axes, key=lambda axis: -stride(position, axis)))
+    return normalize(Nest(in_memory_order, (Store(array.buffer, position, element(index)),)))
+
+
+class Rows:
+    """The lines of an array along one axis. `others` is an index over the remaining axes."""
+
+    def __init__(self, dims: Index, axis: int) -> None:
+        self.dims, self.axis, self.length = dims, axis, dims[axis]
+        self.shape = self.others_in(dims)
+        self.others, self.axes = index_over("row", self.shape)
+
+    def others_in(self, index: Index) -> Index:
+        return index[: self.axis] + index[self.axis + 1 :]
+
+    def at(self, place: Position, others: Index | None = None) -> tuple[Position, ...]:
+        """The whole index of a place in the row."""
+        others = self.others if others is None else others
+        return (*others[: self.axis], place, *others[self.axis :])
+
+    def scratch(self, dtype: np.dtype) -> Array:
+        """An array of the same shape, in which each row is contiguous."""
+        order = [*self.others_in(tuple(range(len(self.dims)))), self.axis]
+        return Array(Buffer(dtype, product(self.dims)), self.dims, dense_strides(self.dims, order))
+
+    def reduce(self, kind: ReductionKind, term: Callable[[Any], Scalar], others: Index) -> Scalar:
+        """`term(index)` combined along one row."""
+        (place,), axes = index_over("along", [self.length])
+        return scalar.reduce(kind, axes, term(self.at(place, others)))
 
 
 class Procedure:

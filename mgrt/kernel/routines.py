@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from mgrt._core.sizes import ceil_div, minimum, product
 from mgrt.kernel import Dim, Index, scalar
-from mgrt.kernel.loops import Nest, Store, index_over, variables_in
-from mgrt.kernel.normal_form import normalize
-from mgrt.kernel.procedures import Array, Position, Procedure, Result
+from mgrt.kernel.loops import Nest, index_over, variables_in
+from mgrt.kernel.procedures import Array, Position, Procedure, Result, Rows, fill
 from mgrt.kernel.scalar import INT64, ReductionKind, Scalar
 
+Extreme = Literal["max", "min"]
 ScatterKind = Literal["set"] | ReductionKind
 
 SCAN_CHUNK = 1024  # elements of a scan in one task
@@ -23,20 +24,10 @@ SHORT_SORT = 48  # up to here, insertion beats counting
 RADIX = 256
 
 
-def _rows(dims: Index, axis: int) -> tuple[Callable[[Position], list[Position]], tuple[Dim, ...]]:
-    """A function from a place on an axis to a whole index, and the index over the other axes."""
-    others, _ = index_over("row", dims[:axis] + dims[axis + 1 :])
-    return (lambda at: [*others[:axis], at, *others[axis:]]), others
-
-
-def _fill(array: Array, index: Index, value: Scalar) -> Nest:
-    store = Store(array.buffer, array.locate(index)[0], value)
-    return normalize(Nest(variables_in(index), (store,)))
-
-
 def accumulate(result: Array, x: Array, kind: ReductionKind, axis: int) -> list[Nest]:
     """Reduce each chunk, scan those totals, and then scan each chunk from its total."""
-    at, others = _rows(x.dims, axis)
+    rows = Rows(x.dims, axis)
+    at, others = rows.at, rows.others
     length, dtype = x.dims[axis], scalar.widen(scalar.const(0, x.buffer.dtype)).dtype
     # A product of floats may overflow in a chunk that the running product has already zeroed.
     whole = (kind == "prod" and scalar.is_float(dtype)) or minimum(length, SCAN_CHUNK) == length
@@ -48,17 +39,19 @@ def accumulate(result: Array, x: Array, kind: ReductionKind, axis: int) -> list[
     if not whole:
         counts = (*x.dims[:axis], (length - 1) // step, *x.dims[axis + 1 :])
         sums, totals = Array.scratch(dtype, counts), Array.scratch(dtype, counts)
-        (full,), _ = index_over("full", [counts[axis]])
         (within,), loops = index_over("within", [step])
-        term = scalar.widen(x(*at(full * step + within)))
-        place = (*others[:axis], full, *others[axis:])
-        nests.append(_fill(sums, place, scalar.reduce(kind, loops, term)))
+
+        def total_of(index: Index) -> Scalar:
+            place = at(index[axis] * step + within, rows.others_in(index))
+            return scalar.reduce(kind, loops, scalar.widen(x(*place)))
+
+        nests.append(fill(sums, total_of))
         carries = Procedure()
         carry = carries.variable(scalar.identity(kind, dtype))
         with carries.over(0, counts[axis]) as i:
             carries.let(carry, scalar.combine(kind, carry, sums(*at(i))))
             carries.write(totals, at(i), carry)
-        nests.append(carries.nest(variables_in(others), totals, 8 * counts[axis]))
+        nests.append(carries.nest(rows.axes, totals, 8 * counts[axis]))
         with code.when(scalar.inside([chunk - 1])):
             code.let(total, scalar.combine(kind, totals(*at(chunk - 1)), total))
     code.write(result, at(first), scalar.cast(total, x.buffer.dtype))
@@ -92,10 +85,9 @@ def scatter(
     kind: ScatterKind,
 ) -> list[Nest]:
     """Copy, then apply the updates in order. Tasks differ on the other axes, and never clash."""
-    everything, _ = index_over("i", x.dims)
     has_runs = axis < len(x.dims) - 1
     dims = (*x.dims[:-1], ceil_div(x.dims[-1], SCATTER_RUN)) if has_runs else x.dims
-    _, others = _rows(dims, axis)
+    others = Rows(dims, axis).others
     code = Procedure()
 
     def apply(outside: list[Position], source: list[Position], position: Scalar) -> None:
@@ -126,14 +118,14 @@ def scatter(
         else:
             apply(list(others), source, position)
     work = 32 * product(indices.dims) * (SCATTER_RUN if has_runs else 1)
-    copy = [] if result.buffer is x.buffer else [_fill(result, everything, x(*everything))]
+    copy = [] if result.buffer is x.buffer else [fill(result, lambda index: x(*index))]
     return [*copy, code.nest(variables_in(others), result, work)]
 
 
 IN_PLACE = {scatter}  # the routines whose result may take their first operand's buffer
 
 
-def _sort_key(x: Scalar) -> Scalar:
+def sort_key(x: Scalar) -> Scalar:
     """An unsigned integer in the same order. Zeros are equal, and NaNs last and equal."""
     unsigned = np.dtype(f"u{x.dtype.itemsize}")
     sign = 1 << (8 * x.dtype.itemsize - 1)
@@ -154,19 +146,12 @@ def argsort(result: Array, x: Array, axis: int) -> list[Nest]:
 
 def sort(result: Array, x: Array, axis: int, positions: bool = False) -> list[Nest]:
     """A stable sort of each row: by insertion if it is short, else by its keys' bytes in turn."""
-    at, others = _rows(x.dims, axis)
-    length, dtype = x.dims[axis], x.buffer.dtype
-    rows = x.dims[:axis] + x.dims[axis + 1 :]
-    code = Procedure()
-
-    def row_scratch(dtype: np.dtype) -> Array:
-        array = Array.scratch(dtype, (*rows, length))
-        *steps, _ = array.strides
-        return Array(array.buffer, x.dims, (*steps[:axis], 1, *steps[axis:]))
+    rows, code = Rows(x.dims, axis), Procedure()
+    at, others, length, dtype = rows.at, rows.others, rows.length, x.buffer.dtype
 
     # Values, and perhaps their positions; the last pass must end in `final`.
-    final = [row_scratch(dtype), result] if positions else [result]
-    spare = [row_scratch(array.buffer.dtype) for array in final]
+    final = [rows.scratch(dtype), result] if positions else [result]
+    spare = [rows.scratch(array.buffer.dtype) for array in final]
 
     def entry(source: list[Array] | None, i: Scalar) -> list[Scalar]:
         found = [x(*at(i)), i] if source is None else [array(*at(i)) for array in source]
@@ -178,16 +163,16 @@ def sort(result: Array, x: Array, axis: int, positions: bool = False) -> list[Ne
 
     with code.when(scalar.inside([SHORT_SORT - length])), code.over(0, length) as i:
         new, place = entry(None, i), code.variable(i)
-        key = code.variable(_sort_key(new[0]))
+        key = code.variable(sort_key(new[0]))
         previous = final[0](*at(scalar.maximum(place - 1, 0)))
-        with code.repeat_while((place > 0) & (_sort_key(previous) > key)):
+        with code.repeat_while((place > 0) & (sort_key(previous) > key)):
             put(final, place, entry(final, place - 1))
             code.let(place, place - 1)
         put(final, place, new)
 
     passes = dtype.itemsize
     # Short rows take no counters, and so need not make room for all of them.
-    counts = Array.scratch(INT64, (*rows, passes, minimum(RADIX, 6 * length)))
+    counts = Array.scratch(INT64, (*rows.shape, passes, minimum(RADIX, 6 * length)))
 
     def count_of(key: Scalar, number: int) -> list[Position]:
         return [*others, number, scalar.convert((key >> 8 * number) & (RADIX - 1), INT64)]
@@ -197,7 +182,7 @@ def sort(result: Array, x: Array, axis: int, positions: bool = False) -> list[Ne
             for number in range(passes):
                 code.write(counts, [*others, number, digit], scalar.const(0, INT64))
         with code.over(0, length) as i:
-            key = code.variable(_sort_key(x(*at(i))))
+            key = code.variable(sort_key(x(*at(i))))
             for number in range(passes):
                 code.write(counts, count_of(key, number), counts(*count_of(key, number)) + 1)
         source = None
@@ -210,25 +195,48 @@ def sort(result: Array, x: Array, axis: int, positions: bool = False) -> list[Ne
             target = final if (passes - number) % 2 else spare
             with code.over(0, length) as i:
                 values = entry(source, i)
-                counter = count_of(code.variable(_sort_key(values[0])), number)
+                counter = count_of(code.variable(sort_key(values[0])), number)
                 place = code.variable(counts(*counter))
                 code.write(counts, counter, place + 1)
                 put(target, place, values)
             source = target
-    return [code.nest(variables_in(others), result, 64 * passes * length)]
+    return [code.nest(rows.axes, result, 64 * passes * length)]
+
+
+def bisect(code: Procedure, length: Dim, is_before: Callable[[Scalar], Scalar]) -> Scalar:
+    """A variable with the first place that is not `is_before`. No branch depends on the test."""
+    low, remaining = code.variable(0), code.variable(length)
+    with code.repeat_while(remaining > 0):
+        half = code.variable(remaining >> 1)
+        code.let(low, scalar.select(is_before(low + half), low + remaining - half, low))
+        code.let(remaining, half)
+    return low
 
 
 def search(result: Array, ordered: Array, values: Array, side: str) -> list[Nest]:
-    """Bisection, with no branch on the comparison."""
     index, axes = index_over("i", values.dims)
     code = Procedure()
-    key = code.variable(_sort_key(values(*index)))
-    low, remaining = code.variable(0), code.variable(ordered.dims[0])
-    with code.repeat_while(remaining > 0):
-        half = code.variable(remaining >> 1)
-        middle = _sort_key(ordered(low + half))
-        goes_after = middle < key if side == "left" else middle <= key
-        code.let(low, scalar.select(goes_after, low + remaining - half, low))
-        code.let(remaining, half)
-    code.write(result, index, low)
+    key = code.variable(sort_key(values(*index)))
+
+    def is_before(place: Scalar) -> Scalar:
+        other = sort_key(ordered(place))
+        return other < key if side == "left" else other <= key
+
+    code.write(result, index, bisect(code, ordered.dims[0], is_before))
     return [code.nest(axes, result, 400)]
+
+
+def locate(result: Array, x: Array, kind: Extreme, axis: int) -> list[Nest]:
+    """Find each row's extreme, and then the first place that has it, or a NaN."""
+    rows = Rows(x.dims, axis)
+    peaks = Array.scratch(scalar.widen(scalar.const(0, x.buffer.dtype)).dtype, rows.shape)
+
+    def place_if_peak(index: Index) -> Scalar:
+        value = scalar.widen(x(*index))
+        wins = scalar.equal(value, peaks(*rows.others_in(index))) | scalar.not_equal(value, value)
+        return scalar.select(wins, scalar.index(index[axis]), scalar.index(rows.length - 1))
+
+    return [
+        fill(peaks, partial(rows.reduce, kind, lambda index: scalar.widen(x(*index)))),
+        fill(result, partial(rows.reduce, "min", place_if_peak)),
+    ]

@@ -19,6 +19,11 @@ def write_statements(
     function, variables, (point,) = values.function, dict(given), tile.points
 
     def evaluate(root: Scalar, current: Variables) -> Value:
+        if root.op == "call":
+            return root.attribute.call(function, *(evaluate(arg, current) for arg in root.args))
+        if root.op in ("source", "target"):
+            offset = evaluate(root.args[0], current)
+            return values.addressing.pointer(root.attribute.buffer, 0, offset)
         with function.scope():
             function.known.update((tile.key(v, point), value) for v, value in current.items())
             values.compute(scalar.walk([root]), tile, [point])

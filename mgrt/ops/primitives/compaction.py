@@ -24,7 +24,7 @@ def _infer_compact(sizes: SizeContext, mask: Value, totals: Value, count: Dim) -
 def _compact(result: Array, mask: Array, totals: Array, count: Dim) -> list[Nest]:
     (chunk,), axes = index_over("chunk", [totals.dims[0] - 1])
     code = Procedure()
-    position, rank = code.variable(chunk * CHUNK), code.variable(totals(chunk))
+    position, rank = code.variable(chunk * CHUNK), code.variable(scalar.maximum(totals(chunk), 0))
     end = code.variable(scalar.minimum(totals(chunk + 1), scalar.index(count)))
     # Each position is written, and stays only if it is true, so no branch depends on the mask.
     with code.repeat_while((rank < end) & (position < scalar.index(mask.dims[0]))):
