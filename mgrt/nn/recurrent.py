@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mgrt._core.errors import GraphError
@@ -17,6 +17,7 @@ from mgrt.transforms.compiled import compile
 from mgrt.transforms.loops import scan
 
 State = tuple[Array, ...]
+Activation = Callable[[Array], Array]
 
 
 def lstm(
@@ -70,8 +71,7 @@ def _lstm(*arrays: Any, reverse: bool) -> State:
     def step(state: State, projected: Array) -> State:
         h, c = state
         i, f, g, o = split(projected + astype(linear(h, hidden_weights), h.dtype), 4, axis=-1)
-        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
-        return sigmoid(o) * tanh(c), c
+        return lstm_cell(c, (i, f, o), g)
 
     results = recur(step, inputs, state, lengths=lengths, reverse=reverse)
     return tuple(narrowed(each, x, input_weights) for each in results)
@@ -86,12 +86,45 @@ def _gru(*arrays: Any, reverse: bool) -> State:
         (h,) = state
         given = split(projected, 3, axis=-1)
         own = split(astype(linear(h, hidden_weights, hidden_bias), h.dtype), 3, axis=-1)
-        reset, update = sigmoid(given[0] + own[0]), sigmoid(given[1] + own[1])
-        new = tanh(given[2] + reset * own[2])
-        return (new + update * (h - new),)
+        return gru_cell(h, given[0] + own[0], given[1] + own[1], lambda r: given[2] + r * own[2])
 
     results = recur(step, inputs, state, lengths=lengths, reverse=reverse)
     return tuple(narrowed(each, x, input_weights) for each in results)
+
+
+def lstm_cell(
+    memory: Array,
+    gates: Sequence[Array],
+    candidate: Array,
+    activations: Sequence[Activation] = (sigmoid, tanh, tanh),
+    peepholes: Sequence[Array] = (),
+    coupled: bool = False,
+) -> State:
+    """The next (h, c), from the sums for the input, forget and output gates and the candidate.
+
+    The activations are those of the gates, the candidate and the output. If the first two gates
+    are `coupled`, what is forgotten is what is admitted.
+    """
+
+    def opening(gate: int, seen: Array) -> Array:
+        return activations[0](gates[gate] + peepholes[gate] * seen if peepholes else gates[gate])
+
+    admitted = opening(0, memory)
+    retained = 1 - admitted if coupled else opening(1, memory)
+    memory = retained * memory + admitted * activations[1](candidate)
+    return opening(2, memory) * activations[2](memory), memory
+
+
+def gru_cell(
+    h: Array,
+    reset: Array,
+    update: Array,
+    candidate: Callable[[Array], Array],
+    activations: Sequence[Activation] = (sigmoid, tanh),
+) -> State:
+    """The next (h,), from the sums for two gates. The candidate's needs the open reset gate."""
+    new = activations[1](candidate(activations[0](reset)))
+    return (new + activations[0](update) * (h - new),)
 
 
 def _begin(

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
 
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import size_max
@@ -26,11 +30,14 @@ from mgrt.ops.arguments import (
 from mgrt.ops.creation import arange, outline
 from mgrt.ops.dtypes import astype
 from mgrt.ops.manipulation import reshape, take
-from mgrt.ops.primitives.elementwise import clamp, maximum
+from mgrt.ops.primitives.elementwise import clamp, maximum, where
 
 Mode = Literal["nearest", "linear", "cubic"]
+# An element's weight as a function of its distance: one piece from 0 to 1, the next from 1 to 2.
+Filter = tuple[Callable[[Array], Array], ...]
 
-_CUBIC_SLOPE = -0.75  # of Keys's kernel at a distance of 1, as in PyTorch and OpenCV
+LINEAR: Filter = (lambda distance: 1 - distance,)
+CUBIC_SLOPE = -0.75  # as in PyTorch and OpenCV
 
 
 def resize(
@@ -54,39 +61,85 @@ def _resize(x: Array, result: Array, mode: Mode, align_corners: bool) -> Array:
         old, index = x.shape[axis], arange(new, device=device_of(x))
         if mode == "nearest":
             values = take(values, index * old // new, axis=axis)
-        elif align_corners:
-            values = _interpolate(values, axis, index * (old - 1), size_max(new - 1, 1), mode)
-        else:
-            values = _interpolate(values, axis, (2 * index + 1) * old - new, 2 * new, mode)
+            continue
+        numerators, denominator = (
+            corners_aligned(index, old, new) if align_corners else centres_aligned(index, new, old)
+        )
+        if mode == "linear":
+            numerators = maximum(numerators, 0)  # so that the first element is not a blend
+        pieces = LINEAR if mode == "linear" else cubic(CUBIC_SLOPE)
+        values = interpolate(values, axis, numerators, denominator, pieces)
     return values if mode == "nearest" else narrowed(values, x)
 
 
-def _interpolate(x: Array, axis: int, numerators: Array, denominator: Length, mode: Mode) -> Array:
-    """`x` at the coordinates `numerators / denominator`. Its edges repeat."""
-    if mode == "linear":
-        numerators = maximum(numerators, 0)
+# Where the new elements at `index` lie among the old, as numerators and their denominator.
+
+
+def corners_aligned(index: Array, old: Length, new: Length) -> tuple[Array, Length]:
+    return index * (old - 1), size_max(new - 1, 1)
+
+
+def centres_aligned(index: Array, up: Length, down: Length) -> tuple[Array, Length]:
+    """At a scale of `up / down`."""
+    return (2 * index + 1) * down - up, 2 * up
+
+
+def cubic(slope: float) -> Filter:
+    """Keys's filter, which has this slope at a distance of 1."""
+    return (
+        lambda distance: ((slope + 2) * distance - (slope + 3)) * distance * distance + 1,
+        lambda distance: (((distance - 5) * distance + 8) * distance - 4) * slope,
+    )
+
+
+def tap_weights(pieces: Filter, beyond: Array, scale: float = 1) -> dict[int, Array]:
+    """The weight of each element, by its offset from the one that a coordinate is `beyond`.
+
+    A `scale` under 1 widens the filter, which then removes what would alias.
+    """
+    reach = math.ceil(len(pieces) / scale)
+    weights = {}
+    for tap in range(1 - reach, 1 + reach):
+        distance = tap - beyond if tap > 0 else beyond - tap
+        if scale == 1:
+            weights[tap] = pieces[max(tap - 1, -tap)](distance)
+            continue
+        weight: Any = 0
+        for start, piece in reversed(list(enumerate(pieces))):
+            weight = where(distance * scale < start + 1, piece(distance * scale), weight)
+        weights[tap] = weight
+    return weights
+
+
+def interpolate(
+    x: Array,
+    axis: int,
+    numerators: Array,
+    denominator: Length,
+    pieces: Filter,
+    scale: float = 1,
+    exclude_outside: bool = False,
+) -> Array:
+    """`x` at the coordinates `numerators / denominator`. Its edges repeat, unless excluded."""
     below = numerators // denominator
-    beyond = astype(numerators % denominator, x.dtype) / denominator
-    beyond = reshape(beyond, replaced((1,) * x.ndim, axis, beyond.shape[0]))
-    if mode == "linear":
-        weights = {0: 1 - beyond, 1: beyond}
-    else:
-        weights = {
-            -1: _far(beyond + 1),
-            0: _near(beyond),
-            1: _near(1 - beyond),
-            2: _far(2 - beyond),
-        }
+    weights = tap_weights(pieces, astype(numerators % denominator, x.dtype) / denominator, scale)
+    if exclude_outside:
+        for tap, weight in weights.items():
+            weights[tap] = where((below + tap >= 0) & (below + tap < x.shape[axis]), weight, 0)
+    if exclude_outside or scale < 1:
+        total = functools.reduce(operator.add, weights.values())
+        weights = {tap: weight / total for tap, weight in weights.items()}
     terms = (
-        take(x, clamp(below + tap, 0, x.shape[axis] - 1), axis=axis) * weight
+        take_clamped(x, axis, below + tap) * along(weight, axis, x.ndim)
         for tap, weight in weights.items()
     )
     return functools.reduce(operator.add, terms)
 
 
-def _near(distance: Array) -> Array:
-    return ((_CUBIC_SLOPE + 2) * distance - (_CUBIC_SLOPE + 3)) * distance * distance + 1
+def take_clamped(x: Array, axis: int, indices: Array) -> Array:
+    return take(x, clamp(astype(indices, np.int64, copy=False), 0, x.shape[axis] - 1), axis=axis)
 
 
-def _far(distance: Array) -> Array:
-    return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC_SLOPE
+def along(values: Array, axis: int, ndim: int) -> Array:
+    """A vector as one axis of an array that broadcasts along the others."""
+    return reshape(values, replaced((1,) * ndim, axis, values.shape[0]))

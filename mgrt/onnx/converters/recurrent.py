@@ -9,15 +9,13 @@ from typing import Any, Literal, NamedTuple
 
 from mgrt import nn, ops
 from mgrt._core.errors import GraphError, ModelError
-from mgrt.nn.recurrent import recur
+from mgrt.nn.recurrent import Activation, State, gru_cell, lstm_cell, recur
 from mgrt.onnx.converters import elementwise
 from mgrt.onnx.registry import Floats, converter
 from mgrt.ops.arguments import Array
 from mgrt.ops.dtypes import widened
 
 Direction = Literal["forward", "reverse", "bidirectional"]
-Activation = Callable[[Array], Array]
-State = tuple[Array, ...]
 
 
 def _affine(x: Array, alpha: float = 1.0, beta: float = 0.0) -> Array:
@@ -51,10 +49,10 @@ class _Layer(NamedTuple):
     weights: Array  # of the state, as (hidden, gates * hidden)
     bias: Array | None  # of the state, unless it was added to the input's
     activations: Sequence[Activation]
-    clipped: Activation
 
-    def gate(self, activation: int, x: Array) -> Array:
-        return self.activations[activation](self.clipped(x))
+
+def _clipped(activation: Activation, limit: float, x: Array) -> Array:
+    return activation(ops.clip(x, -limit, limit))
 
 
 def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Activation]:
@@ -96,6 +94,8 @@ def _run(
     if x.ndim != 3 or state_weights.shape[0] != len(reversals) or hidden_size not in (None, hidden):
         raise GraphError(f"the shapes {x.shape} and {state_weights.shape} do not suit the layer")
     names = activations or [*defaults] * len(reversals)
+    if len(names) < len(defaults) * len(reversals):
+        raise ModelError(f"the activations {names} are too few")
     functions = _activations(names, activation_alpha, activation_beta)
 
     def time_first(array: Array) -> Array:
@@ -113,13 +113,10 @@ def _run(
             projected, bias = (
                 (projected + first, bias) if separate_biases else (projected + (first + bias), None)
             )
-        layer = _Layer(
-            index,
-            widened(state_weights[index]).T,
-            bias,
-            functions[index * len(defaults) :],
-            lambda x: x if clip is None else ops.clip(x, -clip, clip),
-        )
+        own = functions[index * len(defaults) :][: len(defaults)]
+        if clip is not None:  # a third is for an LSTM's output, which is not clipped
+            own[:2] = (partial(_clipped, each, clip) for each in own[:2])
+        layer = _Layer(index, widened(state_weights[index]).T, bias, own)
         start = tuple(state[index] for state in states)
         step = partial(cell, layer)
         results.append(recur(step, projected, start, lengths=lengths, reverse=reverse))
@@ -141,7 +138,7 @@ def rnn(
     **attributes: Any,
 ) -> list[Array]:
     def cell(layer: _Layer, state: State, given: Array) -> State:
-        return (layer.gate(0, given + state[0] @ layer.weights),)
+        return (layer.activations[0](given + state[0] @ layer.weights),)
 
     return _run(cell, ["Tanh"], (x, w, r, b, lengths), [h], **attributes)
 
@@ -163,12 +160,14 @@ def gru(
         recurrent = old @ (layer.weights if linear_before_reset else layer.weights[:, :size])
         if layer.bias is not None:
             recurrent = recurrent + layer.bias
-        update, reset = ops.split(layer.gate(0, given[:, :size] + recurrent[:, :size]), 2, axis=1)
-        if linear_before_reset:
-            recalled = reset * recurrent[:, size:]
-        else:
-            recalled = (reset * old) @ layer.weights[:, size:]
-        return ((1 - update) * layer.gate(1, given[:, size:] + recalled) + update * old,)
+        update, reset = ops.split(given[:, :size] + recurrent[:, :size], 2, axis=1)
+
+        def candidate(opened: Array) -> Array:
+            if linear_before_reset:
+                return given[:, size:] + opened * recurrent[:, size:]
+            return given[:, size:] + (opened * old) @ layer.weights[:, size:]
+
+        return gru_cell(old, reset, update, candidate, layer.activations)
 
     operands, separate = (x, w, r, b, lengths), bool(linear_before_reset)
     return _run(cell, ["Sigmoid", "Tanh"], operands, [h], separate_biases=separate, **attributes)
@@ -189,18 +188,12 @@ def lstm(
     **attributes: Any,
 ) -> list[Array]:
     def cell(layer: _Layer, state: State, given: Array) -> State:
-        gates = ops.split(given + state[0] @ layer.weights, 4, axis=1)
-
-        def opening(gate: int, memory: Array) -> Array:
-            if peepholes is None:
-                return layer.gate(0, gates[gate])
-            return layer.gate(
-                0, gates[gate] + ops.split(peepholes[layer.direction], 3)[gate] * memory
-            )
-
-        admitted = opening(0, state[1])
-        retained = 1 - admitted if input_forget else opening(2, state[1])
-        memory = retained * state[1] + admitted * layer.gate(1, gates[3])
-        return opening(1, memory) * layer.activations[2](memory), memory
+        i, o, f, candidate = ops.split(given + state[0] @ layer.weights, 4, axis=1)
+        seeing: State = ()
+        if peepholes is not None:
+            from_i, from_o, from_f = ops.split(peepholes[layer.direction], 3)
+            seeing = from_i, from_f, from_o
+        coupled = bool(input_forget)
+        return lstm_cell(state[1], (i, f, o), candidate, layer.activations, seeing, coupled)
 
     return _run(cell, ["Sigmoid", "Tanh", "Tanh"], (x, w, r, b, lengths), [h, c], **attributes)

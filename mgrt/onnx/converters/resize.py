@@ -17,13 +17,14 @@ import numpy as np
 from mgrt import nn, ops
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.guards import size_max
+from mgrt._core.limits import MAX_PARTS, check_limit
 from mgrt.kernel.scalar import is_float
+from mgrt.nn import resizing
 from mgrt.onnx.known import surely
 from mgrt.onnx.registry import Floats, Ints, Lengths, converter
-from mgrt.ops.arguments import Array, Length, as_axes, at_least, replaced
+from mgrt.ops.arguments import Array, Length, as_axes, at_least
 from mgrt.ops.dtypes import widened
 
-Mode = Literal["nearest", "linear", "cubic"]
 Policy = Literal["stretch", "not_larger", "not_smaller"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Transformation = Literal[
@@ -82,14 +83,16 @@ class _Stretch(NamedTuple):
         old, new, up, down = self
         index = ops.arange(new, dtype=np.int64)
         if transformation == "align_corners":
-            return index * (old - 1), size_max(new - 1, 1)
+            return resizing.corners_aligned(index, old, new)
         single = transformation == "pytorch_half_pixel" and surely(lambda: new == 1)
         if transformation == "asymmetric" or single:
             return index * down, up
-        shift = 0 if transformation == "tf_half_pixel_for_nn" else -up
-        if transformation == "half_pixel_symmetric":
-            shift += old * up - new * down
-        return (2 * index + 1) * down + shift, 2 * up
+        numerators, denominator = resizing.centres_aligned(index, up, down)
+        if transformation == "tf_half_pixel_for_nn":
+            numerators = numerators + up
+        elif transformation == "half_pixel_symmetric":
+            numerators = numerators + (old * up - new * down)
+        return numerators, denominator
 
 
 @converter("Resize", since=11)
@@ -99,7 +102,7 @@ def resize(
     scales: Floats | None = None,
     sizes: Lengths | None = None,
     *,
-    mode: Mode = "nearest",
+    mode: resizing.Mode = "nearest",
     coordinate_transformation_mode: Transformation = "half_pixel",
     nearest_mode: Rounding = "round_prefer_floor",
     axes: Ints | None = None,
@@ -127,22 +130,20 @@ def resize(
         if crops and roi is not None:
             numerators, denominator = _cropped(stretch, *ops.unstack(roi[position :: len(axes)])), 1
             beyond = (numerators < 0) | (numerators > stretch.old - 1)
-            outside.append(_along(beyond, axis, x.ndim))
+            outside.append(resizing.along(beyond, axis, x.ndim))
         elif factors[axis] != 1:
             numerators, denominator = stretch.sources(coordinate_transformation_mode)
         else:
             continue
         if mode == "nearest":
-            x = _take_clamped(x, axis, _ROUNDINGS[nearest_mode](numerators, denominator))
+            x = resizing.take_clamped(x, axis, _ROUNDINGS[nearest_mode](numerators, denominator))
         else:
-            kernel = (
-                _Kernel(1, _tent)
-                if mode == "linear"
-                else _Kernel(2, partial(cubic, slope=cubic_coeff_a))
-            )
-            scale = min(int(stretch.up) / int(stretch.down), 1) if antialias else 1
-            x = _interpolate(
-                widened(x), axis, numerators, denominator, kernel, scale, bool(exclude_outside)
+            pieces = resizing.LINEAR if mode == "linear" else resizing.cubic(cubic_coeff_a)
+            shrinks = antialias and 0 < stretch.up < stretch.down
+            scale = int(stretch.up) / int(stretch.down) if shrinks else 1
+            check_limit(math.ceil(2 * len(pieces) / scale), MAX_PARTS, "taps in its filter")
+            x = resizing.interpolate(
+                widened(x), axis, numerators, denominator, pieces, scale, bool(exclude_outside)
             )
     x = ops.astype(x, dtype, copy=False)
     if outside:
@@ -177,66 +178,12 @@ def _from_nothing(old: Length, new: Length) -> bool:
     return old == 0 and new != 0
 
 
-def _along(values: Array, axis: int, ndim: int) -> Array:
-    return values.reshape(replaced((1,) * ndim, axis, values.shape[0]))
-
-
 def _cropped(stretch: _Stretch, start: Array, end: Array) -> Array:
     """Where each new element lies among the old, between two fractions of the axis."""
     start, end = start.astype(np.float64), end.astype(np.float64)
     index = ops.arange(stretch.new, dtype=np.float64)
     share = index + 0.5 if surely(lambda: stretch.new == 1) else index / (stretch.new - 1)
     return (start + share * (end - start)) * (stretch.old - 1)
-
-
-class _Kernel(NamedTuple):
-    """The weight of an element at a distance, which is zero from `radius` on."""
-
-    radius: int
-    weigh: Callable[[Array], Array]
-
-
-def _tent(distance: Array) -> Array:
-    return ops.maximum(1 - distance, 0)
-
-
-def cubic(distance: Array, slope: float) -> Array:
-    """Keys's kernel, which has this slope at a distance of 1."""
-    near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * slope
-    return ops.where(distance <= 1, near, ops.where(distance < 2, far, 0))
-
-
-def _take_clamped(x: Array, axis: int, indices: Array) -> Array:
-    indices = ops.astype(indices, np.int64, copy=False)
-    return ops.take(x, ops.minimum(ops.maximum(indices, 0), x.shape[axis] - 1), axis=axis)
-
-
-def _interpolate(
-    x: Array,
-    axis: int,
-    numerators: Array,
-    denominator: Length,
-    kernel: _Kernel,
-    scale: float,
-    exclude_outside: bool,
-) -> Array:
-    """A `scale` under 1 widens the kernel, which then filters out what would alias."""
-    below = numerators // denominator
-    beyond = (numerators % denominator).astype(np.float64) / denominator
-    reach = math.ceil(kernel.radius / scale)
-    weights = {tap: kernel.weigh(abs(tap - beyond) * scale) for tap in range(1 - reach, 1 + reach)}
-    if exclude_outside:
-        for tap, weight in weights.items():
-            weights[tap] = ops.where((below + tap >= 0) & (below + tap < x.shape[axis]), weight, 0)
-    if exclude_outside or scale < 1:
-        total = reduce(ops.add, weights.values())
-        weights = {tap: weight / total for tap, weight in weights.items()}
-    terms = (
-        _along(weight.astype(x.dtype), axis, x.ndim) * _take_clamped(x, axis, below + tap)
-        for tap, weight in weights.items()
-    )
-    return reduce(ops.add, terms)
 
 
 @converter("Resize", since=10, until=10)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, Literal
 
@@ -12,8 +12,9 @@ import numpy as np
 
 from mgrt import ops
 from mgrt._core.errors import GraphError
+from mgrt._core.limits import MAX_PARTS, check_limit
+from mgrt.nn.resizing import CUBIC_SLOPE, LINEAR, Filter, cubic, tap_weights
 from mgrt.onnx.converters.indexing import numbered
-from mgrt.onnx.converters.resize import cubic
 from mgrt.onnx.converters.windows import geometry, window_of, window_places
 from mgrt.onnx.registry import Ints, converter
 from mgrt.ops.arguments import Array, Length
@@ -23,30 +24,30 @@ from mgrt.ops.primitives.control import dynamic_size
 Padding = Literal["zeros", "border", "reflection"]
 # The pixels that a coordinate reads along its axis, as whole floats, each with its weight.
 Taps = list[tuple[Array, Any]]
-_CUBIC_SLOPE = -0.75
 
 
 def _nearest(place: Array) -> Taps:
     return [(ops.round(place), 1)]
 
 
-def _linear(place: Array) -> Taps:
+def _filtered(pieces: Filter, place: Array) -> Taps:
     below = ops.floor(place)
-    return [(below, 1 - (place - below)), (below + 1, place - below)]
+    return [(below + tap, weight) for tap, weight in tap_weights(pieces, place - below).items()]
 
 
-def _cubic(place: Array) -> Taps:
-    below = ops.floor(place)
-    return [(below + tap, cubic(abs(below + tap - place), _CUBIC_SLOPE)) for tap in range(-1, 3)]
-
-
-_FILTERS = {"nearest": _nearest, "linear": _linear, "cubic": _cubic}
+_linear, _cubic = partial(_filtered, LINEAR), partial(_filtered, cubic(CUBIC_SLOPE))
+_FILTERS: dict[str, Callable[[Array], Taps]] = {
+    "nearest": _nearest,
+    "linear": _linear,
+    "cubic": _cubic,
+}
 
 
 def _sample(x: Array, images: Array, taps: Sequence[Taps]) -> Array:
     """Weighted pixels of `x[images]`, with channels last. Pixels outside the image are zero."""
     sizes = x.shape[2:]
     pixels = ops.moveaxis(x, 1, -1).reshape((x.shape[0] * math.prod(sizes), x.shape[1]))
+    check_limit(math.prod(map(len, taps)), MAX_PARTS, "pixels in a sample")
     terms = []
     for corner in itertools.product(*taps):
         flat, inside = images, ops.asarray(True)
