@@ -11,7 +11,7 @@ from mgrt._core.errors import GraphError
 from mgrt._core.executable import Executable
 from mgrt._core.node import CompNode
 
-_SIGNATURE_BYTES = 8
+_SIGNATURE_BYTES = 9
 
 
 def load(
@@ -57,5 +57,5 @@ def _saved_content(source: Any) -> bytes | None:
 
 
 def _is_safetensors(start: bytes) -> bool:
-    """It starts with a 64-bit length, whose four high bytes are zero. No ONNX model does."""
-    return start[4:] == bytes(4)
+    """It starts with a 64-bit length, whose four high bytes are zero, and then JSON."""
+    return start[4:] == b"\0\0\0\0{"

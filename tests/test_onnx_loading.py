@@ -182,8 +182,7 @@ def test_everything_unsupported_is_reported_at_once():
         "  Resize (opset 18): mode='sinc' is not supported; at node 'third'",
         "  Relu (opset 18): only 1 of its 2 outputs is supported; at node 'fourth'",
         "  Cast (opset 18): the element type STRING is not supported; at node 'fifth'",
-        "  Relu (opset 18): its inputs or attributes are not supported "
-        "(got an unexpected keyword argument 'slope'); at node 'sixth'",
+        "  Relu (opset 18): the attribute 'slope' is not supported; at node 'sixth'",
     ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import mmap
 import os
 from io import BufferedReader
@@ -20,10 +21,14 @@ _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the model)",
     b"PK\x03\x04": "a zip archive, perhaps a PyTorch checkpoint",
     b"\x1f\x8b": "a gzip archive",
+    b"\x93NUMPY": "a NumPy array",
+    b"GGUF": "a GGUF file",
     b"\x89HDF": "an HDF5 file",
     b"<": "an HTML or XML page",
     b"{": "a JSON file",
 }
+_START_BYTES = 256
+_UNREADABLE = "is truncated, corrupt, nested too deeply or not an ONNX model"
 
 
 def read_model(source: Source) -> tuple[ModelProto, Path | None]:
@@ -50,30 +55,42 @@ def read_model(source: Source) -> tuple[ModelProto, Path | None]:
 
 def _read_structure(path: Path) -> bytes:
     """The file's bytes, with large tensors left in it as if they were external data."""
+    if path.is_dir():
+        raise ModelError(f"{path} is a folder, not a model: name the file in it")
     with path.open("rb") as file:
+        start = file.read(_START_BYTES)
+        _check_start(start, str(path))
         try:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-                return without_weights(mapped, path.name)
-        except (OSError, ValueError, IndexError):
-            return file.read()  # a pipe, or no model: the decoder will say what is wrong
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except (OSError, ValueError):
+            return start + file.read()  # a pipe
+    with mapped:
+        try:
+            return without_weights(mapped, path.name)
+        except (ValueError, IndexError):
+            raise ModelError(f"{path} {_UNREADABLE}") from None
+
+
+def _check_start(start: bytes, label: str) -> None:
+    if not start:
+        raise ModelError(f"{label} is empty")
+    for signature, kind in _IMPOSTORS.items():
+        if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(signature):
+            raise ModelError(f"{label} is not an ONNX model but {kind}")
 
 
 def _decode(data: bytes, label: str) -> ModelProto:
-    if not data:
-        raise ModelError(f"{label} is empty")
-    for start, kind in _IMPOSTORS.items():
-        if data.startswith(start):
-            raise ModelError(f"{label} is not an ONNX model but {kind}")
+    _check_start(data[:_START_BYTES], label)
     try:
         return ModelProto.FromString(data)
     except DecodeError:
-        raise ModelError(f"{label} is truncated, corrupt or not an ONNX model") from None
+        raise ModelError(f"{label} {_UNREADABLE}") from None
 
 
 def open_external(tensor: TensorProto, nbytes: int, model_path: Path | None) -> BufferedReader:
     """The file of a tensor that is stored outside the model, at the tensor's first byte."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = _locate(entries.get("location", ""), model_path)
+    path = _locate(os.fsdecode(entries.get("location", "")), model_path)
     try:
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", nbytes))
     except ValueError:

@@ -8,7 +8,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from mgrt._core.errors import ModelError
-from mgrt.onnx.known import Edge, Series, dtype_of, shape_of
+from mgrt.onnx.attributes import check_attribute
+from mgrt.onnx.known import Edge, dtype_of, shape_of
 from mgrt.onnx.model import Subgraph
 from mgrt.onnx.protos import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto
 from mgrt.onnx.tensors import element_type
@@ -39,7 +40,7 @@ def find_schema(call: NodeProto, domain: str, opset: int) -> OpSchema:
     from onnx import defs
 
     try:
-        schema = defs.get_schema(call.op_type, min(opset, 2**31 - 1), domain)
+        schema = defs.get_schema(call.op_type, min(max(opset, 0), 2**31 - 1), domain)
     except (defs.SchemaError, TypeError):
         raise ModelError("the operator is not supported") from None
     if not is_expanded(schema):
@@ -48,8 +49,11 @@ def find_schema(call: NodeProto, domain: str, opset: int) -> OpSchema:
         raise ModelError(f"it cannot have {len(call.input)} inputs")
     formal: dict[str, Any] = schema.attributes
     for attribute in call.attribute:
-        if attribute.name not in formal or formal[attribute.name].type.value != attribute.type:
-            raise ModelError(f"the opset has no attribute {attribute.name!r} of this type")
+        known = formal.get(attribute.name)
+        check_attribute(attribute, known and known.type.value)
+    given = {attribute.name for attribute in call.attribute}
+    if missing := [name for name, each in formal.items() if each.required and name not in given]:
+        raise ModelError(f"it lacks the attributes {missing}")
     return schema
 
 
@@ -116,9 +120,7 @@ class Expansion:
         return max((opset for opset in opsets if opset <= self.opset), default=min(opsets))
 
 
-def _type_of(edge: Edge | Series) -> bytes:
-    if isinstance(edge, Series):
-        raise ModelError("expected a tensor, got a sequence")
+def _type_of(edge: Edge) -> bytes:
     proto = TypeProto()
     proto.tensor_type.elem_type = element_type(dtype_of(edge))
     proto.tensor_type.shape.SetInParent()

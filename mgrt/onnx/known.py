@@ -13,7 +13,8 @@ from mgrt import ops
 from mgrt._core import var
 from mgrt._core.errors import ModelError
 from mgrt._core.graph import Constant
-from mgrt._core.guards import Size, TraceError
+from mgrt._core.guards import Size, TraceError, as_dim
+from mgrt._core.limits import MAX_PARTS, MAX_SIZE_TERMS, check_limit, count_terms
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var
 from mgrt.kernel.scalar import is_float
@@ -83,12 +84,19 @@ class Series:
     items: tuple[Edge, ...]
 
 
+def _described(edge: Edge | Series) -> Any:
+    if isinstance(edge, Series):
+        raise ModelError("expected a tensor, got a sequence")
+    return edge.array if isinstance(edge, Constant) else edge
+
+
 def dtype_of(edge: Edge) -> np.dtype:
-    return edge.array.dtype if isinstance(edge, Constant) else edge.dtype
+    dtype: np.dtype = _described(edge).dtype
+    return dtype
 
 
 def shape_of(edge: Edge) -> tuple[Length, ...]:
-    return edge.array.shape if isinstance(edge, Constant) else edge.shape
+    return tuple(_described(edge).shape)
 
 
 def surely(question: Callable[[], Any]) -> bool:
@@ -110,10 +118,8 @@ def as_var(edge: Edge) -> Var:
     assert graph is not None
     if isinstance(edge, Constant):
         return graph.constant(edge)
-    if isinstance(edge, Series):
-        raise ModelError("expected a tensor, got a sequence")
     if not isinstance(edge, Known):
-        return var.as_var(edge, graph)
+        return var.as_var(_described(edge), graph)
     if edge.is_constant:
         return graph.constant(Constant(edge.elements.astype(edge.dtype)))
     return var.as_var(ops.asarray(edge.elements.tolist(), dtype=edge.dtype), graph)
@@ -156,6 +162,7 @@ def _elements(edge: Edge, kinds: str, description: str) -> list[Any]:
     if ("f" if is_float(dtype) else dtype.kind) not in kinds:
         raise ModelError(f"expected {description}, got {dtype}")
     if isinstance(edge, Constant):
+        check_limit(edge.array.size, MAX_PARTS, description)
         return list(edge.array.ravel().tolist())
     operand = as_known(edge)
     if isinstance(operand, Var):
@@ -199,6 +206,10 @@ def fold(
         results = [rule(*elements) for elements in grid]
     except TraceError:
         return None  # it compares a size that only a run can know
+    if any(
+        count_terms(as_dim(each)) > MAX_SIZE_TERMS for each in results if isinstance(each, Size)
+    ):
+        return None
     sized = any(isinstance(result, Size) for result in results)
     if is_float(dtype):
         # Sizes are taken to be exact in float32 and to fit in int32, as exporters assume.

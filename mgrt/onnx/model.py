@@ -4,13 +4,24 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 from mgrt._core.errors import GraphError, ModelError
+from mgrt._core.limits import MAX_NESTING, MAX_NODES, check_limit, check_shape
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, current_graph
 from mgrt.onnx.known import Edge, as_var
+
+# How many nodes this trace has built. A loop builds its body many times.
+_built = ContextVar("built", default=0)
+
+
+def check_extent(nodes: int, depth: int) -> None:
+    check_limit(depth, MAX_NESTING, "levels of branches, loops and functions")
+    check_limit(nodes, MAX_NODES, "nodes once functions are expanded and loops unrolled")
 
 
 class Builder(Protocol):
@@ -61,6 +72,9 @@ class Node:
                 raise ModelError(str(error)) from error
             if len(results) < len(self.outputs):
                 raise ModelError(f"it has {len(self.outputs)} outputs, but makes {len(results)}")
+            for result in results:
+                if isinstance(result, Var):
+                    check_shape(result.dims, result.dtype.itemsize)
         scope.update(zip(self.outputs, results, strict=False))
 
 
@@ -77,10 +91,22 @@ class Subgraph:
         """Builds every node, in sight of the enclosing graphs' values."""
         if len(arguments) != len(self.inputs):
             raise ModelError(f"its body takes {len(self.inputs)} inputs, not {len(arguments)}")
+        _built.set(_built.get() + len(self.nodes) + 1)
+        check_extent(_built.get(), self.depth)
         scope = outer.new_child(self.weights | dict(zip(self.inputs, arguments, strict=True)))
         for node in self.nodes:
             node.build(scope)
         return [scope[name] for name in self.outputs]
+
+    @cached_property
+    def size(self) -> int:
+        """The number of nodes, with those of every body."""
+        return sum(1 + sum(body.size for body in node.bodies) for node in self.nodes)
+
+    @cached_property
+    def depth(self) -> int:
+        """How many bodies lie one within another."""
+        return max((1 + body.depth for node in self.nodes for body in node.bodies), default=0)
 
     def nested(self) -> Iterator[Subgraph]:
         """This graph and all those within it."""
@@ -101,6 +127,7 @@ class Subgraph:
 
     def __call__(self, *arguments: Var) -> list[Var]:
         edges = [each if each.constant is None else each.constant for each in arguments]
+        _built.set(0)
         return [as_var(edge) for edge in self.build(ChainMap(), *edges)]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,22 +12,21 @@ import numpy as np
 
 from mgrt._core.errors import ModelError
 from mgrt._core.graph import Constant
+from mgrt._core.limits import LimitError
 from mgrt._core.node import CompNode
 from mgrt._core.var import untraced
 from mgrt.onnx import functions
+from mgrt.onnx.attributes import read_attributes
 from mgrt.onnx.known import Edge
-from mgrt.onnx.model import Builder, Node, Subgraph
+from mgrt.onnx.model import Builder, Node, Subgraph, check_extent
 from mgrt.onnx.patterns import stabilized
 from mgrt.onnx.protos import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 from mgrt.onnx.registry import converters_of, custom_converters
-from mgrt.onnx.tensors import read_dtype, read_tensor
+from mgrt.onnx.tensors import read_tensor, read_text
 
 Opsets = Mapping[str, int]
 
 _NAMES_SHOWN = 3
-
-# Attributes that hold an element type. Where one is optional, 0 means that it is not given.
-_DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision")
 
 # The forms that a Constant node's attribute can take, with the dtype of those that have none.
 _CONSTANT_DTYPES = {
@@ -70,7 +69,7 @@ def _some(names: list[str]) -> str:
 
 
 def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+    return "" if name == "ai.onnx" else read_text(name)
 
 
 def _without_trailing_gaps(names: Iterable[str]) -> tuple[str, ...]:
@@ -88,15 +87,33 @@ class _Parser:
         self.instances: dict[tuple[Any, ...], Subgraph | None] = {}
         # The names of what was refused, by operator and reason.
         self.refusals: dict[tuple[str, str], list[str]] = defaultdict(list)
+        self.depth = self.parsed = 0
 
     def parse_whole(self, graph: GraphProto, opsets: Opsets, label: str) -> Subgraph:
-        parsed = self._parse_graph(graph, opsets, ChainMap())
+        try:
+            parsed = self._parse_nested(graph, opsets, ChainMap())
+        except ModelError as error:
+            raise type(error)(f"cannot import {label}: {error}") from None
         if self.refusals:
             lines = [
                 f"  {operator}: {reason}; at {_some(names)}"
                 for (operator, reason), names in self.refusals.items()
             ]
             raise ModelError("\n".join([f"cannot import {label}:", *lines]))
+        return parsed
+
+    def _parse_nested(
+        self, graph: GraphProto, opsets: Opsets, outer: ChainMap[str, None]
+    ) -> Subgraph:
+        """Limits are checked on the way in, and again after, since calls share a parsed body."""
+        self.parsed += len(graph.node)
+        check_extent(self.parsed, self.depth)
+        self.depth += 1
+        try:
+            parsed = self._parse_graph(graph, opsets, outer)
+        finally:
+            self.depth -= 1
+        check_extent(parsed.size, parsed.depth)
         return parsed
 
     def _parse_graph(
@@ -106,6 +123,8 @@ class _Parser:
             raise ModelError("sparse initializers are not supported")
         weights: dict[str, Edge] = {}
         for tensor in graph.initializer:
+            if read_text(tensor.name) in weights:
+                raise ModelError(f"two initializers have the name {tensor.name!r}")
             try:
                 weights[tensor.name] = read_tensor(tensor, self.path)
             except ModelError as error:
@@ -121,7 +140,7 @@ class _Parser:
             name = f"node {proto.name!r}" if proto.name else f"node #{position}"
             operator = _describe(proto, opsets)
             bodies = {
-                attribute.name: self._parse_graph(attribute.g, opsets, defined)
+                attribute.name: self._parse_nested(attribute.g, opsets, defined)
                 for attribute in proto.attribute
                 if attribute.type == AttributeProto.GRAPH
             }
@@ -131,26 +150,28 @@ class _Parser:
                     weights.update(dict.fromkeys(proto.output, self._parse_constant(proto)))
                 else:
                     nodes.append(self._parse_node(proto, opsets, f"{name}, {operator}", bodies))
+            except LimitError:
+                raise
             except ModelError as error:
                 self.refusals[operator, str(error)].append(name)
-            for output in filter(None, proto.output):
+            for output in filter(None, map(read_text, proto.output)):
                 if output in defined.maps[0]:
                     raise ModelError(f"{name} defines {output!r}, which is already defined")
                 defined[output] = None
         outputs = tuple(info.name for info in graph.output)
         _check_defined(outputs, defined, "the list of outputs")
+        if "" in inputs + outputs:
+            raise ModelError("an input or output of a graph has no name")
         return Subgraph(inputs, weights, stabilized(nodes), outputs)
 
     def _parse_constant(self, proto: NodeProto) -> Constant:
-        attributes = self._parse_attributes(proto, {})
+        attributes = read_attributes(proto, {}, self.path)
         if len(attributes) != 1 or not attributes.keys() <= _CONSTANT_DTYPES.keys():
             raise ModelError(f"the attributes {list(attributes)} are not supported")
         ((form, value),) = attributes.items()
-        if form == "value" and isinstance(value, Constant):
-            return value
-        if np.asarray(value).dtype.kind not in "if":
-            raise ModelError(f"its attribute {form!r} must hold numbers")
-        return Constant(np.asarray(value, _CONSTANT_DTYPES[form]))
+        if proto.input or len(proto.output) != 1:
+            raise ModelError("it must have one output and no inputs")
+        return value if form == "value" else Constant(np.asarray(value, _CONSTANT_DTYPES[form]))
 
     def _parse_node(
         self, proto: NodeProto, opsets: Opsets, label: str, bodies: dict[str, Subgraph]
@@ -176,7 +197,7 @@ class _Parser:
         inputs, outputs = map(_without_trailing_gaps, (proto.input, proto.output))
         if converter.outputs is not None and len(outputs) > converter.outputs:
             raise ModelError(f"only {converter.outputs} of its {len(outputs)} outputs is supported")
-        attributes = self._parse_attributes(proto, bodies)
+        attributes = read_attributes(proto, bodies, self.path)
         if converter.takes("output_count"):
             attributes["output_count"] = len(proto.output)
         if converter.takes("generator"):
@@ -197,7 +218,7 @@ class _Parser:
             self.instances[key] = None
             try:
                 graph = functions.instantiate(function, call, function.attribute_proto)
-                body = self._parse_graph(graph, {**opsets, **_opsets(function)}, ChainMap())
+                body = self._parse_nested(graph, {**opsets, **_opsets(function)}, ChainMap())
             finally:
                 del self.instances[key]
             self.instances[key] = body
@@ -205,33 +226,6 @@ class _Parser:
         if found is None:
             raise ModelError("the function calls itself")
         return found
-
-    def _parse_attributes(self, proto: NodeProto, bodies: dict[str, Subgraph]) -> dict[str, Any]:
-        readers: dict[int, Callable[[AttributeProto], Any]] = {
-            AttributeProto.INT: lambda attribute: attribute.i,
-            AttributeProto.INTS: lambda attribute: list(attribute.ints),
-            AttributeProto.FLOAT: lambda attribute: attribute.f,
-            AttributeProto.FLOATS: lambda attribute: list(attribute.floats),
-            AttributeProto.STRING: lambda attribute: attribute.s.decode(errors="replace"),
-            AttributeProto.STRINGS: lambda attribute: [
-                text.decode(errors="replace") for text in attribute.strings
-            ],
-            AttributeProto.TENSOR: lambda attribute: read_tensor(attribute.t, self.path),
-            AttributeProto.GRAPH: lambda attribute: bodies[attribute.name],
-        }
-        attributes = {}
-        for attribute in proto.attribute:
-            name = attribute.name
-            if attribute.type not in readers or (
-                name in _DTYPE_ATTRIBUTES and attribute.type != AttributeProto.INT
-            ):
-                raise ModelError(f"the attribute {name!r} is not supported")
-            attributes[name] = readers[attribute.type](attribute)
-        for name in _DTYPE_ATTRIBUTES:
-            code = attributes.pop(name, 0)
-            if code:
-                attributes[name] = read_dtype(code)
-        return attributes
 
 
 def _call(proto: NodeProto, label: str, builder: Builder, attributes: dict[str, Any]) -> Node:

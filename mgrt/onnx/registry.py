@@ -40,6 +40,7 @@ Ints = Annotated[Sequence[int], known.as_ints]
 Floats = Annotated[Sequence[float], known.as_floats]
 
 _DECIDING = (known.as_known, known.as_lengths, known.as_ints, known.as_floats)
+_TENSORS = (*typing.get_args(Array), Operand, Decisive)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -78,6 +79,8 @@ class Converter:
                 continue  # it is passed on, in a catch-all
             annotation = self._signature.parameters[name].annotation
             choices = typing.get_args(annotation)
+            if any(each in _TENSORS for each in (annotation, *choices)) and float not in choices:
+                raise ModelError(f"{name!r} must be an input, not an attribute")
             if typing.get_origin(annotation) is Literal and arguments[name] not in choices:
                 raise ModelError(f"{name}={arguments[name]!r} is not supported")
 

@@ -11,6 +11,7 @@ from mgrt._core.dtypes import bfloat16, is_bfloat16
 from mgrt._core.errors import ModelError
 from mgrt._core.executable import Port
 from mgrt._core.graph import Constant
+from mgrt._core.limits import MAX_RANK, check_bools, check_limit
 from mgrt._core.node import CompNode
 from mgrt._core.tensor import empty
 from mgrt.onnx.files import open_external
@@ -41,6 +42,13 @@ _FIELDS = {
 }
 
 
+def read_text(text: str | bytes) -> str:
+    """A string field. Protobuf gives bytes for one that it cannot decode."""
+    if isinstance(text, bytes):
+        raise ModelError(f"the name {text!r} is not valid UTF-8")
+    return text
+
+
 def read_dtype(code: int) -> np.dtype:
     """The dtype for one of `TensorProto`'s element types."""
     if code == TensorProto.BFLOAT16:
@@ -64,17 +72,22 @@ def element_type(dtype: np.dtype) -> int:
 def read_tensor(tensor: TensorProto, model_path: Path | None) -> Constant:
     """A tensor's elements, from the proto or from a file beside the model."""
     dtype, shape = read_dtype(tensor.data_type), tuple(tensor.dims)
+    check_limit(len(shape), MAX_RANK, "axes")
     if min(shape, default=0) < 0:
         raise ModelError(f"the shape {shape} has a negative size")
     try:
         if tensor.data_location != TensorProto.EXTERNAL:
-            return Constant(_inline_elements(tensor, dtype).reshape(shape))
+            elements = _inline_elements(tensor, dtype)
+            if elements.size != math.prod(shape):
+                raise ModelError(f"it has the shape {shape}, but {elements.size} elements")
+            return Constant(check_bools(elements).reshape(shape))
         with open_external(tensor, math.prod(shape) * dtype.itemsize, model_path) as file:
             # Straight into the one copy that is kept.
             storage = empty(shape, dtype, CompNode("cpu"))
             place = np.asarray(storage).reshape(-1).view(np.uint8)
             if file.readinto(place.data) != place.size:
                 raise ModelError("its file was cut short while it was being read")
+        check_bools(place.view(dtype))
         return Constant.sharing(storage)
     except (ValueError, OverflowError, OSError) as error:
         raise ModelError(f"cannot read the tensor: {error}") from None
@@ -97,13 +110,14 @@ def read_port(info: ValueInfoProto) -> Port:
     declared = info.type.tensor_type
     try:
         dtype = read_dtype(declared.elem_type)
+        check_limit(len(declared.shape.dim), MAX_RANK, "axes")
     except ModelError as error:
         raise ModelError(f"{info.name!r}: {error}") from None
     shape = tuple(map(_read_size, declared.shape.dim)) if declared.HasField("shape") else None
-    return Port(info.name, dtype, shape)
+    return Port(read_text(info.name), dtype, shape)
 
 
 def _read_size(dim: TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
-    return dim.dim_param if dim.dim_param not in ("", "?") else None
+    return read_text(dim.dim_param) if dim.dim_param not in ("", "?") else None

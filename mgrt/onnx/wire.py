@@ -6,12 +6,13 @@ a given length. This walks the large ones, and swaps each tensor's `raw_data` fo
 
 from __future__ import annotations
 
+import os
 from mmap import mmap
 
 from mgrt.onnx.protos import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 _LARGE = 1 << 14
-_MAX_DEPTH = 64
+_MAX_DEPTH = 100  # as in protobuf
 _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
@@ -52,7 +53,7 @@ def without_weights(data: mmap, location: str) -> bytes:
                 copied, reference = position, _reference(location, body, position - body)
             elif number in _ROUTES[message]:
                 inner = rewrite(_ROUTES[message][number], body, position, depth + 1)
-                parts += [data[copied:start], _varint(tag), _varint(len(inner)), inner]
+                parts += [data[copied:start], _field(number, inner)]
                 copied = position
         # The reference goes last, since of two values for `data_location` the later one counts.
         return b"".join([*parts, data[copied:end], reference])
@@ -70,10 +71,16 @@ def _value_bounds(data: mmap, position: int, kind: int) -> tuple[int, int]:
 
 
 def _reference(location: str, offset: int, length: int) -> bytes:
-    tensor = TensorProto(data_location=TensorProto.EXTERNAL)
+    encoded = bytes(TensorProto(data_location=TensorProto.EXTERNAL).SerializeToString())
+    # By hand, as protobuf would refuse a file's name that is not UTF-8.
     for key, value in (("location", location), ("offset", offset), ("length", length)):
-        tensor.external_data.add(key=key, value=str(value))
-    return bytes(tensor.SerializeToString())
+        entry = _field(1, key.encode()) + _field(2, os.fsencode(str(value)))
+        encoded += _field(TensorProto.EXTERNAL_DATA_FIELD_NUMBER, entry)
+    return encoded
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return _varint(number << 3 | _DELIMITED) + _varint(len(content)) + content
 
 
 def _read_varint(data: mmap, position: int) -> tuple[int, int]:

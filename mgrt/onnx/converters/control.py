@@ -12,6 +12,7 @@ import numpy as np
 from mgrt import ops
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.guards import size_max
+from mgrt._core.limits import LimitError
 from mgrt.onnx.known import Edge, Known, as_known, as_lengths, as_operand, as_var, shape_of
 from mgrt.onnx.model import Body
 from mgrt.onnx.registry import Ints, Operand, Unread, converter
@@ -54,6 +55,8 @@ def loop(
         return unrolled
     try:
         return _repeat(limit, condition, [as_var(edge) for edge in initial], body)
+    except LimitError:
+        raise
     except (GraphError, ModelError):
         # Its values change shape, or it needs the number of the step to know a shape.
         limit = None if limit is None else as_known(limit)

@@ -148,7 +148,7 @@ def where(condition: Array, a: Array, b: Array) -> Array:
 
 
 @converter("Clip", since=6, alike=ALL)
-def clip(x: Array, min: Array | None = None, max: Array | None = None) -> Array:
+def clip(x: Array, min: Array | float | None = None, max: Array | float | None = None) -> Array:
     """Where the bounds cross, the upper one wins."""
     return ops.clip(x, min, max)
 

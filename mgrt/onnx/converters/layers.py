@@ -10,6 +10,7 @@ import numpy as np
 
 from mgrt import nn, ops
 from mgrt._core.errors import GraphError
+from mgrt._core.limits import MAX_PARTS, check_limit
 from mgrt.onnx.registry import ALL, converter
 from mgrt.ops.arguments import Array, as_axis
 from mgrt.ops.dtypes import widened
@@ -96,6 +97,7 @@ converter("BatchNormalization", since=9, until=13)(batch_norm)
 def local_response_norm(
     x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Array:
+    check_limit(size, MAX_PARTS, "channels in its window")
     wide, channels = widened(x), x.shape[1]
     widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
     squares = ops.pad(wide * wide, widths)

@@ -9,6 +9,7 @@ import numpy as np
 
 from mgrt import ops
 from mgrt._core.errors import GraphError, ModelError
+from mgrt._core.limits import MAX_PARTS, check_limit
 from mgrt.onnx.converters.slicing import split
 from mgrt.onnx.known import Edge, Known, Series, as_ints, as_lengths, as_var, shape_of
 from mgrt.onnx.model import Body
@@ -76,13 +77,15 @@ def split_to_sequence(
     x: Array, lengths: Decisive | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Series:
     axis = as_axis(axis, x.ndim)
-    if lengths is None and not keepdims:
-        return Series(ops.unstack(x, axis=axis))
     if lengths is not None and shape_of(lengths):
         parts = as_lengths(lengths)
     else:
         (step,), size = [1] if lengths is None else as_ints(lengths), int(x.shape[axis])
-        parts = [min(step, size - start) for start in range(0, size, step)]
+        starts = range(0, size, step)
+        check_limit(len(starts), MAX_PARTS, "items in a sequence")
+        parts = [min(step, size - start) for start in starts]
+    if lengths is None and not keepdims:
+        return Series(ops.unstack(x, axis=axis))
     return Series(tuple(split(x, parts, output_count=len(parts), axis=axis)))
 
 

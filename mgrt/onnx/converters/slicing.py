@@ -54,10 +54,13 @@ def split(
     axis = as_axis(axis, x.ndim)
     size = x.shape[axis]
     if split is None:
-        count = num_outputs or output_count
+        if num_outputs not in (None, output_count):
+            raise ModelError(f"num_outputs is {num_outputs}, but it has {output_count} outputs")
         # Only `num_outputs` allows a shorter last part.
-        part = -(-size // count)
-        split = [part] * (count - 1) + [size - part * (count - 1) if num_outputs else part]
+        part = -(-size // output_count)
+        split = [part] * (output_count - 1) + [
+            size - part * (output_count - 1) if num_outputs else part
+        ]
     if (
         len(split) != output_count
         or not same_size(sum(split), size)
