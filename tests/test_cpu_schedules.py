@@ -1,6 +1,7 @@
 """The CPU's special schedules, on the host's vectors and on AVX2, at exact and run-time sizes."""
 
 import ctypes
+import math
 import mmap
 import sys
 
@@ -130,3 +131,32 @@ def test_a_ragged_tile_stops_at_the_end_of_its_array():
     a = memory[page // 4 - 36 : page // 4].reshape(1, 4, 3, 3)
     a[...] = rng.integers(-9, 9, a.shape)
     np.testing.assert_array_equal(mgrt.compile(lambda a: a @ a.mT)(a), a @ a.mT)
+
+
+@pytest.mark.parametrize("factor", [1, 0.5**0.5, 3])
+def test_erf_plus_one_errs_no_more_than_the_sum_may(factor):
+    x = np.concatenate([np.linspace(-7, 7, 200_003), [0, np.inf, -np.inf, 1e30, np.nan]], dtype="f")
+    factor = float(np.float32(factor))
+    got = mgrt.compile(lambda x: mgrt.erf(x * factor) + 1)(x)
+    exact = np.array([math.erfc(-factor * float(each)) for each in x])
+    np.testing.assert_allclose(got, exact, rtol=0, atol=3 * 2.0**-24)
+    np.testing.assert_array_equal(got[-5:], [1, 2, 0, 2, np.nan])
+    assert np.nanmin(got) == 0
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_softmax_keeps_its_exponentials(axis):
+    softmax = mgrt.compile(lambda x: nn.softmax(x, axis=axis))
+
+    @mgrt.compile
+    def accumulate(total, x):
+        total += nn.softmax(x, axis=axis)
+
+    for shape in [(5, 19, 37), (3, 130, 3), (21, 2, 300)]:
+        x, total = floats(*shape), np.ones(shape, np.float32)
+        expected = np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+        np.testing.assert_allclose(softmax(x), expected, rtol=2e-6)
+        accumulate(total, x)
+        np.testing.assert_allclose(total, expected + 1, rtol=2e-6)
+        softmax(x, out=x)
+        np.testing.assert_allclose(x, expected, rtol=2e-6)

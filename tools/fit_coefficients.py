@@ -116,6 +116,38 @@ def fit_erf(terms: int, limit: float, bits: int) -> tuple[list, mp.mpf]:
     return minimax(rows, target, bits)
 
 
+# For each number of pieces, how many terms each has; and where float32's 1 - erfc rounds to 1.
+ERFC_TERMS, ERFC_LIMIT = {8: 7, 16: 6}, 3.92
+
+
+def fit_erfc(count: int, terms: int) -> tuple[list[list], mp.mpf]:
+    """erfc((n + r) * step) as a polynomial in r for each n. The first starts at 1; the last is 0."""
+    step = ERFC_LIMIT / (count - 1.5)
+    found, errors = [], []
+    for n in range(count - 1):
+        places = nodes(-0.5 * MARGIN if n else 0, 0.5 * MARGIN)
+        rows = [[r**power for power in reversed(range(n == 0, terms))] for r in places]
+        fit, error = minimax(rows, [mp.erfc((n + r) * step) - (n == 0) for r in places], 24)
+        found.append(fit + [1] * (n == 0))
+        errors.append(error)
+    return [*found, [0] * terms], max(errors)
+
+
+def emit_erfc() -> None:
+    print(f"\nERFC_LIMIT = {ERFC_LIMIT}")
+    print("\n# By the number of pieces: for each power, its coefficient in every piece.")
+    print("ERFC_PIECES = {")
+    for count, terms in ERFC_TERMS.items():
+        polynomials, error = fit_erfc(count, terms)
+        print(f"    {count}: (")
+        for column in zip(*polynomials, strict=True):
+            text = f"({', '.join(str(np.float32(float(value))) for value in column)}),"
+            print(textwrap.fill(text, 100, initial_indent=" " * 8, subsequent_indent=" " * 9))
+        print("    ),")
+        print("ERFC", count, f"{float(error) * 2**24:.2g}", file=sys.stderr)
+    print("}")
+
+
 def pieces(value: mp.mpf, widths: Sequence[int]) -> list[mp.mpf]:
     """Floats of so many bits that add up to `value`. All are positive, which preserves -0.0."""
     found: list[mp.mpf] = []
@@ -156,6 +188,7 @@ def main() -> None:
     emit("ERF", tables)
     report("ERF", errors)
     print(f"\nERF_LIMIT = {{FLOAT32: {ERF_FORMS[0][1]}, FLOAT64: {ERF_FORMS[1][1]}}}")
+    emit_erfc()
 
     emit("PI", [pieces(PI, [bits] * 3) for bits in PRECISIONS])
     # The first piece is short enough that its product with any exponent is exact.

@@ -17,6 +17,8 @@ class Backend(Protocol):
     fingerprint: str
     # Whether a dense convolution reads a padded copy of its input instead of testing its indices.
     copies_padding: bool
+    # The entries of a table that its `lookup` takes; zero if it has no fast one.
+    table_length: int
 
     def prepare(self, nest: Nest) -> list[Nest]:
         """Nests that together do the same, with operands laid out as the schedules want them.

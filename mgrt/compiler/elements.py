@@ -83,9 +83,8 @@ class Reader(ABC):
             result: Scalar = node.primitive.body(site, *operands, *node.attributes)
             return result
         values = [self.read(x, self.operand_access(x, access, node.dims)) for x in node.inputs]
-        if node.primitive.body is None:
-            return scalar.cast(values[0], node.dtype)
-        return scalar.cast(node.primitive.body(*map(scalar.widen, values)), node.dtype)
+        body = node.body or node.primitive.body
+        return scalar.cast(body(*map(scalar.widen, values)) if body else values[0], node.dtype)
 
 
 @dataclass

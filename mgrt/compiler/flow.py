@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from mgrt._core.sizes import Expr
 from mgrt._core.tensor import Tensor
 from mgrt.kernel import Index
 from mgrt.kernel.bodies import ErrorMaker
-from mgrt.kernel.scalar import BOOL, INT64
+from mgrt.kernel.scalar import BOOL, INT64, Scalar
 from mgrt.ops.primitives import control
 from mgrt.ops.primitives.elementwise import logical_and, logical_not
 from mgrt.ops.primitives.views import reshape, strided_slice
@@ -54,6 +54,7 @@ class Node:
     origin: Operator | None = field(default=None, repr=False)
     device: CompNode | None = None  # None: the program's
     stage: int = 0  # see `cuts.number_stages`
+    body: Callable[..., Scalar] | None = None  # an elementwise node's own, from the last rewrites
 
     @property
     def region(self) -> tuple[Node | None, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from importlib import import_module
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -121,6 +122,8 @@ def _simplify(flow: Flow, backends: Iterable[Backend], level: int) -> None:
         if all(isinstance(backend, ChainingBackend) for backend in backends):
             merge_products(flow)
         fold_constants(flow)
+        if table_length := min(backend.table_length for backend in backends):
+            rewrites.apply_rewrites(flow, [partial(rewrites.look_up_erf, table_length)])
     if any(backend.copies_padding for backend in backends):
         rewrites.apply_rewrites(flow, [rewrites.copy_padding])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from mgrt._core.graph import Constant
 from mgrt._core.primitive import CONSTANT, cast
 from mgrt.compiler.flow import Flow, Node
 from mgrt.kernel import scalar
+from mgrt.kernel.functions import exponential
 from mgrt.ops.primitives import elementwise
 from mgrt.ops.primitives.contractions import Window, convolution, matmul
 from mgrt.ops.primitives.movement import pad, take
@@ -146,6 +148,31 @@ def drop_idle_taps(node: Node, is_private: Callable[[Node], bool]) -> Iterator[N
         node.inputs = [x, replace(kept, dtype=weights.dtype)]
         node.attributes = (window._replace(before=tuple(before), after=tuple(after)), groups)
         yield node.inputs[1]
+
+
+def look_up_erf(
+    table_length: int, node: Node, is_private: Callable[[Node], bool]
+) -> Iterator[Node]:
+    """erf(x * c) + 1, as in GELU, by tables. They err by less than erf's 4 ulp may in that sum."""
+    if node.primitive is not elementwise.add or node.dtype != scalar.FLOAT32:
+        return
+    term, one = sorted(node.inputs, key=lambda operand: operand.primitive is CONSTANT)
+    if term.primitive is not elementwise.erf or single_number(one) != 1 or not is_private(term):
+        return
+    x, factor = _without_factor(term.inputs[0])
+    node.primitive, node.inputs = elementwise.erf, [x]
+    node.body = partial(exponential.erf_plus_one, factor=factor, pieces=table_length)
+    yield from ()
+
+
+def _without_factor(node: Node) -> tuple[Node, float]:
+    """A node as another times an ordinary positive number."""
+    if node.primitive in (elementwise.multiply, elementwise.divide):
+        number = single_number(node.inputs[1])
+        if number is not None and 1e-6 < number < 1e6:
+            divides = node.primitive is elementwise.divide
+            return node.inputs[0], 1 / float(number) if divides else float(number)
+    return node, 1.0
 
 
 def copy_padding(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:

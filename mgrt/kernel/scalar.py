@@ -18,6 +18,7 @@ A back end renders these operations and no others. Operands have one dtype, exce
 | `and` `or` `xor` | | | integers and bools |
 | `shl` `shr` | | | by less than the width; `shr` follows the dtype's sign |
 | `lt` `le` `eq` `ne` | | | as in C |
+| `lookup` | int32 | float32s | the entry that the lowest bits pick; see `Backend.table_length` |
 | `select` | if, then, else | | both arms are evaluated |
 | `convert` | value | | as in C, never to bool; a float that does not fit gives any value |
 | `bitcast` | value | | to a dtype of the same size |
@@ -312,6 +313,10 @@ def select(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
     if condition.op == "const" or arms[0] is arms[1]:
         return arms[condition.op == "const" and not condition.number]
     return node("select", arms[0].dtype, (condition, *arms))
+
+
+def lookup(table: tuple[float, ...], position: Scalar) -> Scalar:
+    return node("lookup", FLOAT32, (position,), table)
 
 
 def equal(a: Operand, b: Operand) -> Scalar:

@@ -81,7 +81,7 @@ def _gelu(x: Var, approximate: bool) -> Array:
         scale = 2 * math.sqrt(2 / math.pi)
         gate = sigmoid(wide * (wide * wide * (0.044715 * scale) + scale))
     else:
-        gate = erf(wide * math.sqrt(0.5)) * 0.5 + 0.5
+        gate = (erf(wide * math.sqrt(0.5)) + 1) * 0.5
     return narrowed(wide * gate, x)
 
 

@@ -24,6 +24,7 @@ class CpuBackend:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.table_length = target.lanes(4) if target.vector_bytes >= 32 else 0
         self.fingerprint = f"{jit.VERSION} {target}"
 
     def prepare(self, nest: Nest) -> list[Nest]:

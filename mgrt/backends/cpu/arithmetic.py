@@ -64,6 +64,8 @@ def operate(function: Function, node: Scalar, args: Sequence[Value]) -> Value:
             return function.convert("bitcast", args[0], element)
         case "convert":
             return _convert(function, args[0], source, node.dtype)
+        case "lookup":
+            return _lookup(function, node.attribute, args[0])
         case "rarely":
             return _rarely(function, node, args)
     return function.intrinsic(INTRINSICS.get(node.op, node.op), *args)
@@ -90,6 +92,21 @@ def dot(function: Function, total: Value, a: Value, b: Value, dtypes: Sequence[n
     halves = [_convert(function, x, t, np.dtype("i2")) for x, t in zip((a, b), dtypes, strict=True)]
     name = "llvm.x86.avx512.pmaddw.d.512" if bits == 512 else "llvm.x86.avx2.pmadd.wd"
     return function.binary("add", total, function.call(name, "i32", total.width, *halves))
+
+
+def _lookup(function: Function, table: tuple[float, ...], positions: Value) -> Value:
+    """The table fills one register, and one instruction picks a register's worth from it."""
+    lanes, width = len(table), positions.width
+    entries = ", ".join(str(literal(scalar.const(entry, FLOAT32))) for entry in table)
+    register = Value(f"<{entries}>", "float", lanes, True)
+    name = "llvm.x86.avx512.permvar.sf.512" if lanes == 16 else "llvm.x86.avx2.permps"
+    parts = []
+    for first in range(0, width, lanes):
+        picks = [lane % width for lane in range(first, first + lanes)]
+        parts.append(
+            function.call(name, "float", lanes, register, function.shuffle(picks, positions))
+        )
+    return function.shuffle(range(width), function.join(parts))
 
 
 def _convert(function: Function, value: Value, source: np.dtype, target: np.dtype) -> Value:

@@ -9,6 +9,7 @@ from itertools import count
 
 from mgrt._core.sizes import Expr, ceil_div, minimum, product, substitute
 from mgrt.backends.cpu.ir import Function, Parked, Value, integer
+from mgrt.backends.cpu.keeping import KeepingAccumulator, find_kept
 from mgrt.backends.cpu.procedures import write_statements
 from mgrt.backends.cpu.reductions import Accumulator
 from mgrt.backends.cpu.schedule import Schedule, Segment, Stream
@@ -34,7 +35,9 @@ class _Writer:
         self.function = Function()
         self.values = Values(self.function, self.reduce)
         self.addressing = self.values.addressing
-        self.epilogue = scalar.walk((s.value for s in nest.stores), into_reductions=False)
+        self.kept = find_kept(nest)
+        reused = [self.kept.again] if self.kept else []
+        self.epilogue = scalar.walk((s.value for s in nest.stores), reused, into_reductions=False)
         self.task_trips: list[Value] = []
         self.current: dict[Expr, Dim] = {}  # the trip that each loop is on
 
@@ -114,7 +117,11 @@ class _Writer:
         self.values.compute(list(ready), tile, tile.points)
 
     def reduce(self, node: Scalar, tile: Tile) -> None:
-        accumulator = Accumulator(self.values, node, self.schedule.reductions[node])
+        plan = self.schedule.reductions[node]
+        if self.kept and node is self.kept.reduction:
+            KeepingAccumulator(self.values, self.kept, plan).write(tile)
+            return
+        accumulator = Accumulator(self.values, node, plan)
         if self.schedule.stream is not None:
             accumulator.on_step = partial(self.prefetch, self.schedule.stream, tile)
         accumulator.write(tile)
@@ -172,11 +179,9 @@ class _Writer:
         # A few points at a time: enough to overlap their latencies, few enough for the registers.
         for first in range(0, len(tile.points), 4):
             points = tile.points[first : first + 4]
+            if self.kept:
+                self.values.compute_as(self.kept.again, self.kept.load, tile, points)
             self.values.compute(self.epilogue, tile, points)
             for point in points:
-                guards = tile.guards((), self.nest.axes, point)
-                for buffer, position, node in self.nest.stores:
-                    value = self.values.get(node, tile, point)
-                    self.addressing.store(
-                        buffer, substitute(position, point), guards, tile.vector, value
-                    )
+                for store in self.nest.stores:
+                    self.values.store(store, tile, point)

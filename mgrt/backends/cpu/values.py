@@ -15,6 +15,7 @@ from mgrt.backends.cpu.arithmetic import operate
 from mgrt.backends.cpu.ir import Function, Value, integer
 from mgrt.backends.cpu.schedule import Loop, Segment
 from mgrt.kernel import Dim, scalar
+from mgrt.kernel.loops import Store
 from mgrt.kernel.scalar import Check, Guards, Scalar
 
 # The value of each axis in one vector, in terms of loop counters and lane variables.
@@ -92,6 +93,16 @@ class Values:
                     self.reduce(node, tile)
                 else:
                     known[key] = self._one(node, tile, point)
+
+    def compute_as(self, node: Scalar, equal: Scalar, tile: Tile, points: Sequence[Point]) -> None:
+        """Make a node available through a load that has the same value."""
+        for point in points:
+            self.function.known[tile.key(node, point)] = self._one(equal, tile, point)
+
+    def store(self, store: Store, tile: Tile, point: Point) -> None:
+        guards = tile.guards((), point, point)
+        position, value = substitute(store.position, point), self.get(store.value, tile, point)
+        self.addressing.store(store.buffer, position, guards, tile.vector, value)
 
     def _one(self, node: Scalar, tile: Tile, point: Point) -> Value:
         addressing, lanes = self.addressing, tile.vector

@@ -49,6 +49,7 @@ PRELUDE = Path(__file__).with_name("prelude.cuh").read_text()
 
 class CudaBackend:
     copies_padding = False
+    table_length = 0
     longest_chain = 6
 
     def __init__(self, node: CudaNode) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 
 from mgrt.kernel.functions import coefficients as tables
 from mgrt.kernel.functions.floats import (
@@ -13,9 +14,11 @@ from mgrt.kernel.functions.floats import (
     nearest_integer,
     odd_polynomial,
     polynomial,
+    rounder,
+    signed_bits_of,
     subtract_multiple,
 )
-from mgrt.kernel.scalar import Scalar, fma, minimum, select
+from mgrt.kernel.scalar import Scalar, fma, lookup, minimum, select
 
 LN2 = math.log(2)
 
@@ -97,3 +100,17 @@ def erf(x: Scalar) -> Scalar:
     n, scale = nearest_integer(a, slope)
     r = fma(a, slope, -n)
     return flip_sign(fma(r * scale, polynomial(tables.EXP2M1, r), 1 - scale), x)
+
+
+def erf_plus_one(x: Scalar, factor: float, pieces: int) -> Scalar:
+    """1 + erf(factor * x) in float32, from a short polynomial for each piece of the range.
+
+    The sum hides erf's relative accuracy near zero, which is what makes `erf` long.
+    """
+    scale = factor * (pieces - 1.5) / tables.ERFC_LIMIT
+    a = minimum(abs(x), (pieces - 1) / scale)
+    shifted = fma(a, scale, rounder(x))
+    r = fma(a, scale, rounder(x) - shifted)
+    terms = (lookup(table, signed_bits_of(shifted)) for table in tables.ERFC_PIECES[pieces])
+    erfc = reduce(lambda total, term: fma(total, r, term), terms)
+    return select(x < 0, erfc, 2 - erfc)
