@@ -160,3 +160,27 @@ def test_a_softmax_keeps_its_exponentials(axis):
         np.testing.assert_allclose(total, expected + 1, rtol=2e-6)
         softmax(x, out=x)
         np.testing.assert_allclose(x, expected, rtol=2e-6)
+
+
+def filter_banks(taps):
+    """Each with whether it reads the same backwards."""
+    t, k = np.arange(taps)[:, None], np.arange(34)
+    window = np.sin(np.pi * t / taps) ** 2 + 0.1
+    cosines, sines = (window * f(2 * np.pi * t * k / taps) for f in (np.cos, np.sin))
+    spoilt = cosines.copy()
+    spoilt[5, 20] += 1e-3
+    yield from ((bank, True) for bank in (cosines, sines, np.hstack([cosines, sines])))
+    yield np.cos(np.pi * (t + 0.5) * k / taps), True
+    yield spoilt, False
+
+
+@pytest.mark.parametrize("taps", [64, 75])
+def test_mirrored_filters_are_folded(taps):
+    for bank, mirrored in filter_banks(taps):
+        weights = bank.astype(np.float32)
+        layer = mgrt.compile(lambda x, weights=weights: x @ weights + 1)
+        assert len(layer.executable(floats(3, taps)).ops) == 1 + mirrored
+        for rows in (3, 20):
+            x = floats(rows, taps)
+            x[1, 0] = np.nan
+            np.testing.assert_allclose(layer(x), x @ bank + 1, atol=1e-5)

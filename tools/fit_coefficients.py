@@ -121,7 +121,7 @@ ERFC_TERMS, ERFC_LIMIT = {8: 7, 16: 6}, 3.92
 
 
 def fit_erfc(count: int, terms: int) -> tuple[list[list], mp.mpf]:
-    """erfc((n + r) * step) as a polynomial in r for each n. The first starts at 1; the last is 0."""
+    """erfc((n + r) * step) as polynomials in r, by n. The first starts at 1; the last is 0."""
     step = ERFC_LIMIT / (count - 1.5)
     found, errors = [], []
     for n in range(count - 1):

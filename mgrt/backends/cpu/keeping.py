@@ -1,4 +1,4 @@
-"""A costly term that a row's reduction and its results both need, as a softmax does its exponential.
+"""A costly term that both a row's reduction and its results need, such as a softmax's exponential.
 
 The reduction leaves each term in the place of its result, from where the last pass takes it.
 """
