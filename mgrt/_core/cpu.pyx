@@ -10,6 +10,7 @@ from mgrt._core.accounts cimport open_account
 from mgrt._core.env cimport settings
 from mgrt._core.memory cimport Allocator, Heap
 from mgrt._core.node cimport CompNode, Event, External, Launch, Launcher, Patch, Status, Step
+from mgrt._core.pacing cimport Pace
 from mgrt._core.pool cimport Pool, open_pool, run_kernel, run_steps
 
 cdef extern from *:
@@ -29,8 +30,9 @@ cdef extern from "threads.h" namespace "mgrt" nogil:
 cdef enum:
     HUGE_PAGE = 1 << 21
     CACHE_BYTES = 1 << 28
+    SMALL_KERNEL = 8  # times the threshold for threads; a program with a larger one always has them
 
-cdef Pool shared_pool = open_pool(0)
+cdef Pool shared_pool = open_pool(0), caller_alone = open_pool(1)
 
 
 @cython.no_gc
@@ -40,7 +42,7 @@ cdef class HostHeap(Heap):
 
     cdef void* take(self, int64_t nbytes) except? NULL:
         cdef void* address
-        cdef bint huge = nbytes >= 2 * <int64_t>HUGE_PAGE
+        cdef bint huge = nbytes >= HUGE_PAGE
         if posix_memalign(&address, <size_t>HUGE_PAGE if huge else 64, nbytes):
             return NULL
         if huge:
@@ -57,16 +59,21 @@ cdef class HostHeap(Heap):
 cdef class CpuLauncher(Launcher):
     cdef Status outcome
     cdef bint brief
+    cdef int64_t heaviest  # the most work in one step
+    cdef Pace pace
 
     def __cinit__(self, CompNode node not None):
         self.node, self.status = node, &self.outcome
+        self.pace = Pace()
 
     cdef int bind(self, Step* steps, int step_count, Patch* patches, int patch_count) except -1:
         Launcher.bind(self, steps, step_count, patches, patch_count)
         cdef double work = 0
         cdef int index
+        self.heaviest = 0
         for index in range(step_count):
             work += steps[index].launch.work
+            self.heaviest = max(self.heaviest, steps[index].launch.work)
         self.brief = work < <int>BRIEF_WORK
 
     cdef int run(self, const External* externals, int external_count, object program) except -1:
@@ -78,19 +85,30 @@ cdef class CpuLauncher(Launcher):
             self.node.check_open()
             self.observe(self.status, program)
         elif self.brief:
-            self.run_now(self.steps, self.step_count)
+            self.run_now(shared_pool, self.steps, self.step_count)
+        elif self.heaviest // SMALL_KERNEL < settings.elementwise_threshold <= self.heaviest:
+            self.run_paced()
         else:
             with nogil:
-                self.run_now(self.steps, self.step_count)
+                self.run_now(shared_pool, self.steps, self.step_count)
         if self.outcome.code:
             self.raise_failed_check(program)
 
     cdef int queue_step(self, const Step* step, Status* status) except -1:
         with nogil:
-            self.run_now(step, 1)
+            self.run_now(shared_pool, step, 1)
 
-    cdef inline void run_now(self, const Step* steps, int count) noexcept nogil:
-        run_steps(shared_pool, steps, count, &self.outcome, settings.flush_denormals)
+    cdef void run_paced(self) noexcept:
+        cdef Pool pool = caller_alone if self.pace.alone else shared_pool
+        cdef int64_t start, elapsed
+        with nogil:
+            start = nanoseconds()
+            self.run_now(pool, self.steps, self.step_count)
+            elapsed = nanoseconds() - start
+        self.pace.record(elapsed)
+
+    cdef inline void run_now(self, Pool pool, const Step* steps, int count) noexcept nogil:
+        run_steps(pool, steps, count, &self.outcome, settings.flush_denormals)
 
 
 @cython.final
