@@ -27,6 +27,7 @@ from mgrt.ops.arguments import (
     ArrayLike,
     Device,
     DTypeLike,
+    Length,
     ShapeLike,
     as_array,
     converted,
@@ -97,7 +98,7 @@ class Generator:
 
     def random(self, size: ShapeLike | None = None, dtype: DTypeLike = None) -> Array:
         """Floats that are uniform in [0, 1)."""
-        return _random(self._state, self._outline(size), _float(dtype))
+        return _random(self._state, size, dtype)
 
     def uniform(
         self,
@@ -109,7 +110,7 @@ class Generator:
     ) -> Array:
         """Floats that are uniform in [low, high). Rounding can give `high`, as in NumPy."""
         low, high = self._parameter(low), self._parameter(high)
-        return _uniform(self._state, self._outline(size, low, high), low, high, _float(dtype))
+        return _uniform(self._state, size, low, high, dtype)
 
     def normal(
         self,
@@ -121,7 +122,7 @@ class Generator:
     ) -> Array:
         """Floats that are normal, with the mean `loc` and the standard deviation `scale`."""
         loc, scale = self._parameter(loc), self._parameter(scale)
-        return _normal(self._state, self._outline(size, loc, scale), loc, scale, _float(dtype))
+        return _normal(self._state, size, loc, scale, dtype)
 
     def integers(
         self,
@@ -132,35 +133,29 @@ class Generator:
         endpoint: bool = False,
     ) -> Array:
         """Integers that are uniform in [low, high), or [0, low); with `high` too if `endpoint`."""
-        if is_float(dtype := as_dtype(dtype)):
-            raise TypeError(f"integers needs an integer or bool dtype, got {dtype}")
         if high is None:
             low, high = 0, low
         if not endpoint and isinstance(high, int | np.integer):
             high, endpoint = int(high) - 1, True  # it may be one more than the dtype holds
         low, high = self._bound(low, dtype), self._bound(high, dtype)
-        shaped = self._outline(size, low, high)
-        return _integers(self._state, shaped, low, high, dtype, bool(endpoint))
+        return _integers(self._state, size, low, high, dtype, bool(endpoint))
 
     def spawn(self, n_children: int) -> list[Generator]:
         """New generators, independent of each other, of this one and of its earlier children."""
         if (count := operator.index(n_children)) < 0:
             raise GraphError(f"cannot spawn {count} generators")
-        keys = _child_keys(self._state, self._outline(count))
+        keys = _child_keys(self._state, count)
         return [Generator(keys[child]) for child in range(count)]
-
-    def _outline(self, size: ShapeLike | None, *parameters: ArrayLike) -> Array:
-        if size is None:
-            size = broadcast_shapes(*(getattr(each, "shape", ()) for each in parameters))
-        return outline(size, device_of(self._state, *parameters))
 
     def _parameter(self, value: ArrayLike) -> ArrayLike:
         return float(value) if type(value) in (int, float) else self._array(value)
 
-    def _bound(self, value: ArrayLike, dtype: np.dtype) -> Array:
-        if type(value) is int and not -(2**63) <= value < 2**63:
+    def _bound(self, value: ArrayLike, dtype: DTypeLike) -> ArrayLike:
+        if type(value) is int:
+            if -(2**63) <= value < 2**63:
+                return value
             if not 0 <= value < 2**64:
-                raise GraphError(_BAD_BOUNDS.format(dtype))
+                raise GraphError(_BAD_BOUNDS.format(as_dtype(dtype)))
             value = np.uint64(value)
         bound = self._array(value)
         if is_float(bound.dtype):
@@ -169,6 +164,12 @@ class Generator:
 
     def _array(self, value: ArrayLike) -> Array:
         return as_array(value, device_of(self._state, value))
+
+
+def _outline(state: Array, size: ShapeLike | None, *parameters: ArrayLike) -> Array:
+    if size is None:
+        size = broadcast_shapes(*(getattr(each, "shape", ()) for each in parameters))
+    return outline(size, device_of(state, *parameters))
 
 
 def _float(dtype: DTypeLike) -> np.dtype:
@@ -189,8 +190,12 @@ def _advance(state: Array, place: int, shaped: Array) -> tuple[Array, Array]:
 
 def _as_word(x: ArrayLike, device: Device = None) -> Array:
     """Integers modulo 2**64. A Python int counts as an int64, so that a negative one wraps too."""
+    return astype(_strong(x, device), uint64)
+
+
+def _strong(x: ArrayLike, device: Device) -> Array:
     x = as_array(x, device)
-    return astype(astype(x, x.dtype), uint64)
+    return astype(x, x.dtype)
 
 
 def _words(state: Array, shaped: Array) -> tuple[Array, Array]:
@@ -201,8 +206,8 @@ def _words(state: Array, shaped: Array) -> tuple[Array, Array]:
 
 
 @fused
-def _child_keys(state: Array, shaped: Array) -> Array:
-    key, counters = _advance(state, _SPAWNED, shaped)
+def _child_keys(state: Array, count: Length) -> Array:
+    key, counters = _advance(state, _SPAWNED, _outline(state, count))
     return threefry(threefry(key, _CHILDREN), counters)
 
 
@@ -222,23 +227,26 @@ def _fitted(parameter: ArrayLike, shaped: Array, dtype: np.dtype) -> Array:
 
 
 @fused
-def _random(state: Array, shaped: Array, dtype: np.dtype) -> Array:
+def _random(state: Array, size: ShapeLike | None, dtype: DTypeLike) -> Array:
+    shaped, dtype = _outline(state, size), _float(dtype)
     return astype(_unit(_words(state, shaped)[0], dtype), dtype)
 
 
 @fused
 def _uniform(
-    state: Array, shaped: Array, low: ArrayLike, high: ArrayLike, dtype: np.dtype
+    state: Array, size: ShapeLike | None, low: ArrayLike, high: ArrayLike, dtype: DTypeLike
 ) -> Array:
+    shaped, dtype = _outline(state, size, low, high), _float(dtype)
     low, high = _fitted(low, shaped, dtype), _fitted(high, shaped, dtype)
     return astype(multiply_add(_unit(_words(state, shaped)[0], dtype), high - low, low), dtype)
 
 
 @fused
 def _normal(
-    state: Array, shaped: Array, loc: ArrayLike, scale: ArrayLike, dtype: np.dtype
+    state: Array, size: ShapeLike | None, loc: ArrayLike, scale: ArrayLike, dtype: DTypeLike
 ) -> Array:
     """Box and Muller's transform. float32 takes its radius and its angle from a single word."""
+    shaped, dtype = _outline(state, size, loc, scale), _float(dtype)
     working = _working(dtype)
     scale = converted(scale, working, device_of(shaped))
     scale = scale + astype(refusal(scale < 0, "the scale of normal cannot be negative"), working)
@@ -259,9 +267,18 @@ _BAD_BOUNDS = "the range of integers is empty, or has values that {} does not ho
 
 @fused
 def _integers(
-    state: Array, shaped: Array, low: Array, high: Array, dtype: np.dtype, endpoint: bool
+    state: Array,
+    size: ShapeLike | None,
+    low: ArrayLike,
+    high: ArrayLike,
+    dtype: DTypeLike,
+    endpoint: bool,
 ) -> Array:
     """The span times a fraction of 128 bits, so the bias is below 2**-64 with no rejection."""
+    if is_float(dtype := as_dtype(dtype)):
+        raise TypeError(f"integers needs an integer or bool dtype, got {dtype}")
+    shaped = _outline(state, size, low, high)
+    low, high = (_strong(bound, device_of(shaped)) for bound in (low, high))
     least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     wrong = (low > high if endpoint else low >= high) | (low < least)
     wrong = wrong | ((high if endpoint else high - 1) > np.uint64(most))

@@ -36,7 +36,7 @@ cdef class Slot:
 
 
 cdef Slot ABS = Slot("abs"), ADD = Slot("add"), ALL = Slot("all"), ANY = Slot("any")
-cdef Slot ARGMAX = Slot("argmax"), ARGMIN = Slot("argmin"), ASSIGNED = Slot("assigned")
+cdef Slot ARGMAX = Slot("argmax"), ARGMIN = Slot("argmin")
 cdef Slot ASTYPE = Slot("astype"), BITWISE_AND = Slot("bitwise_and")
 cdef Slot BITWISE_INVERT = Slot("bitwise_invert"), BITWISE_LEFT_SHIFT = Slot("bitwise_left_shift")
 cdef Slot BITWISE_OR = Slot("bitwise_or"), BITWISE_RIGHT_SHIFT = Slot("bitwise_right_shift")
@@ -47,9 +47,9 @@ cdef Slot LESS_EQUAL = Slot("less_equal"), MATMUL = Slot("matmul")
 cdef Slot MATRIX_TRANSPOSE = Slot("matrix_transpose"), MAX = Slot("max"), MEAN = Slot("mean")
 cdef Slot MIN = Slot("min"), MULTIPLY = Slot("multiply"), NEGATIVE = Slot("negative")
 cdef Slot NOT_EQUAL = Slot("not_equal"), PERMUTE_DIMS = Slot("permute_dims")
-cdef Slot PERMUTED = Slot("permuted"), POSITIVE = Slot("positive"), POW = Slot("pow")
+cdef Slot POSITIVE = Slot("positive"), POW = Slot("pow")
 cdef Slot PROD = Slot("prod"), REMAINDER = Slot("remainder"), RESHAPE = Slot("reshape")
-cdef Slot RESHAPED = Slot("reshaped"), SETITEM = Slot("setitem"), STD = Slot("std")
+cdef Slot SETITEM = Slot("setitem"), STD = Slot("std")
 cdef Slot SUBTRACT = Slot("subtract"), SUM = Slot("sum"), VAR = Slot("var")
 
 # The ufuncs behind NumPy's operators, which hand over to ours.
@@ -128,7 +128,8 @@ cdef object _in_place(Slot slot, object target, object other):
     # A Python number is immutable, so the statement only rebinds its name.
     if result is NotImplemented or _is_weak(target):
         return result
-    store(target, result)
+    if type(target) is traced_type or not target._took(result):
+        store(target, result)
     return target
 
 
@@ -167,8 +168,7 @@ cdef class Array:
     @property
     def T(self):
         """A view with the axes in reverse order."""
-        view = PERMUTED.function(self, None)
-        return PERMUTE_DIMS.function(self, None) if view is None else view
+        return PERMUTE_DIMS.function(self, None)
 
     @property
     def mT(self):
@@ -190,8 +190,7 @@ cdef class Array:
         return GETITEM.function(self, key)
 
     def __setitem__(self, key, value):
-        if not ASSIGNED.function(self, key, value):
-            SETITEM.function(self, key, value)
+        SETITEM.function(self, key, value)
 
     def __array_namespace__(self, *, api_version: str | None = None):
         if api_version is not None and api_version not in API_VERSIONS:
@@ -207,21 +206,19 @@ cdef class Array:
 
     def reshape(self, *shape):
         """The same elements in another shape: a view where the strides allow."""
-        sizes = _sequence(shape)
-        view = RESHAPED.function(self, sizes)
-        return RESHAPE.function(self, sizes) if view is None else view
+        return RESHAPE.function(self, _sequence(shape))
 
     def transpose(self, *axes):
         """A view with the axes in the given order, or reversed."""
-        return PERMUTE_DIMS.function(self, _sequence(axes)) if axes else self.T
+        return PERMUTE_DIMS.function(self, _sequence(axes) if axes else None)
 
     def astype(self, dtype, *, copy: bool = True):
         """The elements as another dtype."""
-        return ASTYPE.function(self, dtype, copy=copy)
+        return ASTYPE.function(self, dtype) if copy else ASTYPE.function(self, dtype, copy=False)
 
     def copy(self):
         """A contiguous array that shares nothing with this one."""
-        return ASTYPE.function(self, self.dtype, copy=True)
+        return ASTYPE.function(self, self.dtype)
 
     def sum(self, axis=None, **options):
         """The sum along `axis`."""

@@ -14,7 +14,7 @@ from mgrt._core cimport ordering
 from mgrt._core.dtypes cimport BOOL, FLOAT64, INT64, dtype_code, item_size, numpy_dtype
 from mgrt._core.layout cimport Span, overlap, span_of
 from mgrt._core.memory cimport Storage, allocate
-from mgrt._core.ndarrays cimport ndarray_over
+from mgrt._core.ndarrays cimport ndarray_over, refuse_masked
 from mgrt._core.node cimport HOST, READ, WRITE, CompNode, External
 from mgrt._core.program cimport Plan, Program, ResultForm
 from mgrt._core.sequencer cimport Script
@@ -25,6 +25,7 @@ from contextlib import suppress
 import numpy as np
 
 from mgrt._core.errors import DeviceError, GraphError
+from mgrt._core.tensor import check_unmasked
 
 cnp.import_array()
 
@@ -122,9 +123,13 @@ cdef tuple _run_script(Call call, Plan plan, tuple results, tuple targets):
     for index, tensor in script.run(plan, call.externals.data()).items():
         if targets is not None:
             _check_target(index, targets[index], tensor.dtype, tensor.shape)
-        complete[index] = tensor if call.has_tensors else tensor.numpy()
+        complete[index] = tensor if call.has_tensors else _as_ndarray(tensor)
     plan.program.first_script = None
     return tuple(complete)
+
+
+cdef inline object _as_ndarray(Tensor tensor):
+    return tensor.alias() if tensor.device is HOST else tensor.numpy()
 
 
 cdef object _hold(Call call, object temporary):
@@ -164,6 +169,7 @@ cdef int _read(Call call, Argument* argument, object given, Py_ssize_t index) ex
 def convert(given: object, port: object) -> np.ndarray:
     """A Python number or list as an array for a declared input, unless that would lose values."""
     dtype = np.dtype(port.dtype)
+    check_unmasked(given)
     with suppress(OverflowError, TypeError, ValueError):
         plain, array = np.asarray(given), np.asarray(given, dtype)
         exact = dtype.kind not in "biu" or np.array_equal(array, plain)
@@ -184,6 +190,7 @@ cdef inline int _read_tensor(Argument* argument, Tensor tensor) except -1:
 
 
 cdef inline int _read_ndarray(Call call, Argument* argument, cnp.ndarray array) except -1:
+    refuse_masked(array)
     argument.code = dtype_code(array.descr)
     argument.rank, argument.extents = array.ndim, <int64_t*>array.shape
     argument.value, argument.nbytes = <int64_t>array.data, item_size(argument.code)

@@ -3,16 +3,21 @@
 """Each node's operator container: the one-operator programs behind eager execution.
 
 Their sizes are symbolic, so a program serves every call with its dtypes and class of layout.
-Elementwise work on contiguous operands of one shape skips the executable, and launches its kernel.
+Elementwise work on contiguous operands of one shape launches its kernel directly, whatever the size.
 """
+
+from mgrt._core.recipes import RecipeBook
 
 from mgrt._core.tensor import Tensor
 
 class Direct:
     """An elementwise kernel over one axis, and its launch for the latest sizes."""
 
-class Container:
+class Container(RecipeBook):
     def __init__(self): ...
+
+def _trace(function, *arguments):
+    """An eager call has no symbols that its caller knows of, so errors give their values."""
 
 def _apply(primitive, attributes, *operands): ...
 def _assign(target, source): ...

@@ -2,7 +2,7 @@
 """Each node's operator container: the one-operator programs behind eager execution.
 
 Their sizes are symbolic, so a program serves every call with its dtypes and class of layout.
-Elementwise work on contiguous operands of one shape skips the executable, and launches its kernel.
+Elementwise work on contiguous operands of one shape launches its kernel directly, whatever the size.
 """
 
 cimport cython
@@ -14,6 +14,7 @@ from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
 from mgrt._core cimport ordering
+from mgrt._core.array cimport current_graph
 from mgrt._core.cpu cimport BRIEF_WORK
 from mgrt._core.dtypes cimport (
     BFLOAT16,
@@ -26,22 +27,35 @@ from mgrt._core.dtypes cimport (
     numpy_dtype,
 )
 from mgrt._core.env cimport Environment, settings
-from mgrt._core.executable cimport Executable
 from mgrt._core.layout cimport Axes, Span, collapse
 from mgrt._core.node cimport HOST, CompNode, Launch
 from mgrt._core.pool cimport run_kernel
 from mgrt._core.program cimport Program, StepForm
+from mgrt._core.recipes cimport (
+    Recipe,
+    RecipeBook,
+    Signature,
+    add_layout,
+    add_number,
+    add_operand,
+    begin,
+    look_up,
+    new_recipe,
+    run_program,
+)
 from mgrt._core.tensor cimport Tensor, as_tensor, new_tensor, new_view
-from mgrt._core.variants cimport compile_program, remember
+from mgrt._core.variants cimport Variants, compile_program, remember
 
+import re
 from functools import partial
 
 import numpy as np
 
 from mgrt._core.env import env as _env
 from mgrt._core.errors import DeviceError, GraphError
-from mgrt._core.program import ArgumentSpec
+from mgrt._core.program import ArgumentSpec, Results
 from mgrt._core.sizes import symbol
+from mgrt._core.tensor import check_unmasked
 
 cdef Environment env = _env
 
@@ -82,36 +96,34 @@ cdef class Direct:
 
 
 @cython.final
-@cython.internal
-cdef class Container:
-    cdef dict executables
-    cdef dict directs
-    cdef list recent  # of Direct, at the hash of its key; it spares building a tuple
-
+cdef class Container(RecipeBook):
     def __cinit__(self):
-        self.executables, self.directs = {}, {}
+        self.programs, self.directs = {}, {}
         self.recent = [Direct()] * (1 << RECENT_BITS)
 
+    cdef Variants variants(self, tuple key, object function):
+        variants = self.programs.get(key)
+        if variants is None:
+            variants = Variants(partial(_trace, function, *key), None, True, True)
+            remember(self.programs, key, variants, MAX_ENTRIES)
+        return variants
 
-cdef inline Container _container(CompNode node):
-    if node.operators is None:
-        node.operators = Container()
-    return <Container>node.operators
 
-
-cdef Executable _executable(CompNode node, object key, object function):
-    cdef dict executables = _container(node).executables
-    executable = executables.get(key)
-    if executable is None:
-        executable = Executable(
-            partial(function, *key), node=node, symbolic=True, strided=True
-        )
-        remember(executables, key, executable, MAX_ENTRIES)
-    return executable
+def _trace(function, *arguments):
+    """An eager call has no symbols that its caller knows of, so errors give their values."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        if len(error.args) == 1 and type(error.args[0]) is str:
+            values = {str(name): str(hint) for name, hint in current_graph().sizes.hints.items()}
+            message, at, origin = error.args[0].partition(" (at ")
+            message = re.sub(r"\w+", lambda word: values.get(word[0], word[0]), message)
+            error.args = (message + at + origin,)
+        raise
 
 
 def _apply(primitive, attributes, *operands):
-    return (primitive.apply(operands, attributes),)
+    return Results((primitive.apply(operands, attributes),), Ellipsis)
 
 
 def _assign(target, source):
@@ -133,27 +145,22 @@ cdef CompNode _node_of(object primitive, object operands):
 
 
 cdef Tensor run_operator(object primitive, tuple operands, tuple attributes):
-    return _run(_node_of(primitive, operands), primitive, operands, attributes)
-
-
-cdef Tensor _run(CompNode node, object primitive, tuple operands, tuple attributes):
-    cdef Executable executable = _executable(node, (primitive, attributes), _apply)
-    return as_tensor(executable.run(PySequence_Fast_ITEMS(operands), len(operands), None, NULL)[0])
+    cdef CompNode node = _node_of(primitive, operands)
+    cdef Variants variants = container_of(node).variants((primitive, attributes), _apply)
+    return run_program(variants, node, operands)[0]
 
 
 def copy_by_kernel(Tensor target not None, Tensor source not None) -> None:
     """Copy between tensors of one node, shape and dtype that do not overlap."""
     operands = _collapsed([target, source], target.rank, target.extents)
-    _executable(target.device, (), _assign).run(PySequence_Fast_ITEMS(operands), 2, None, NULL)
+    run_program(container_of(target.device).variants((), _assign), target.device, operands)
 
 
 cdef Tensor run_elementwise(object primitive, PyObject** operands, int count):
     if count > MAX_OPERANDS:
         raise ValueError(f"an elementwise primitive has at most {<int>MAX_OPERANDS} operands")
     result = _run_direct(primitive, operands, count)
-    if result is None:
-        return _run_broadcast(primitive, [<object>operands[index] for index in range(count)])
-    return result
+    return _run_by_recipe(primitive, operands, count) if result is None else result
 
 
 # The direct path
@@ -253,7 +260,7 @@ cdef inline int _tensor_kind(Tensor tensor, Tensor like) noexcept:
 cdef inline Direct _find_direct(
     CompNode node, object primitive, uint64_t key, PyObject** operands, int count
 ):
-    cdef Container container = _container(node)
+    cdef Container container = container_of(node)
     cdef uint64_t mixed = (key ^ <uint64_t><void*>primitive << 20) * 0x9E3779B97F4A7C15ULL
     cdef Py_ssize_t place = mixed >> (64 - <int>RECENT_BITS)
     cdef Direct direct = <Direct>container.recent[place]
@@ -347,8 +354,34 @@ cdef tuple _promote(object primitive, list operands):
     ]))
 
 
-cdef Tensor _run_broadcast(object primitive, list operands):
-    cdef CompNode node = _node_of(primitive, operands)
+cdef Tensor _run_by_recipe(object primitive, PyObject** operands, int count):
+    cdef Signature signature
+    cdef CompNode node = None
+    cdef bint describable = True
+    cdef int index
+    begin(&signature, <void*>primitive, env.fingerprint)
+    for index in range(count):
+        operand = <object>operands[index]
+        if type(operand) is Tensor and (node is None or node is (<Tensor>operand).device):
+            node = (<Tensor>operand).device
+            add_layout(&signature, <Tensor>operand)
+            add_operand(&signature, operands[index], <int64_t>(<Tensor>operand).data)
+        else:
+            describable &= add_number(&signature, operand)
+    describable &= node is not None
+    cdef Recipe recipe = look_up(container_of(node), &signature) if describable else None
+    if recipe is not None:
+        return <Tensor>recipe.follow(&signature)
+    cdef list given = [<object>operands[index] for index in range(count)]
+    recipe = new_recipe(_node_of(primitive, given))
+    result = _run_broadcast(primitive, given, recipe)
+    if describable and recipe.plan is not None:  # its program is for other views of the operands
+        container_of(node).add(recipe, &signature, primitive)
+    return result
+
+
+cdef Tensor _run_broadcast(object primitive, list operands, Recipe recipe):
+    cdef CompNode node = recipe.node
     cdef bint converted = False, has_ints = False
     cdef Py_ssize_t index
     for index, operand in enumerate(operands):
@@ -369,14 +402,16 @@ cdef Tensor _run_broadcast(object primitive, list operands):
             code = dtype_code(_promote(primitive, operands)[1])
             code = FLOAT32 if code in (FLOAT16, BFLOAT16) and env.precision_boost else code
             return new_tensor(node, code, rank, extents)
-    cdef Tensor flat = _run(node, primitive, _collapsed(operands, rank, extents), ())
-    return new_view(flat, flat.data, rank, extents, NULL)
+    cdef Variants variants = container_of(node).variants((primitive, ()), _apply)
+    shape = tuple([extents[axis] for axis in range(rank)])
+    return recipe.learn_program(variants, _collapsed(operands, rank, extents), 0, shape)
 
 
 cdef object _plain(object operand):
     """A Tensor, or a Python number of exactly the built-in type."""
     if isinstance(operand, (int, float)) and not isinstance(operand, np.generic):
         return int(operand) if isinstance(operand, int) else float(operand)
+    check_unmasked(operand)
     return as_tensor(np.asarray(operand) if isinstance(operand, (list, tuple)) else operand)
 
 

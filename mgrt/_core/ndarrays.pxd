@@ -24,3 +24,14 @@ cdef inline object ndarray_over(
     )
     cnp.set_array_base(<cnp.ndarray>array, owner)
     return array
+
+
+cdef inline int refuse_masked(object array) except -1:
+    # By its module, as importing `numpy.ma` is slow.
+    if not cnp.PyArray_CheckExact(array):
+        for base in type(array).__mro__:
+            if base.__name__ == "MaskedArray" and base.__module__.startswith("numpy.ma"):
+                raise TypeError(
+                    "a masked array would lose its mask; pass its filled(value), or its data"
+                )
+    return 0

@@ -18,7 +18,7 @@ cdef struct Piece:
     int end
     int node      # its place in `Program.nodes`
     int partner   # the other end of a loop
-    int cell      # of a loop's index; -1 if a bool ends it
+    int cell      # of a loop's index or the size that it defines; else -1
     bint reverse
     bint native   # whether it can run without the GIL
 

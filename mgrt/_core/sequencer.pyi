@@ -32,7 +32,7 @@ class Walker:
 
     def __init__(self, script: Script, program: Program): ...
     def resume(self) -> dict[int, Tensor]:
-        """Run to the end, or to a host call that pauses."""
+        """Go on after a pause."""
 
     def untouchable(self, position: int) -> list[Tensor]:
         """Bytes that a step must leave alone: its other operands, and the rest of its arena."""

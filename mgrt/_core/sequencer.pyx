@@ -12,11 +12,12 @@ from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
 from mgrt._core.clock cimport now
+from mgrt._core.cpu cimport BRIEF_WORK
 from mgrt._core.dtypes cimport UINT8, dtype_code
 from mgrt._core.env cimport settings
 from mgrt._core.memory cimport Storage, allocate
 from mgrt._core.node cimport READ, WRITE, CompNode, External, Launcher, Status, Step
-from mgrt._core.planner cimport Arena, Buffer, place
+from mgrt._core.planner cimport Buffer, place
 from mgrt._core.pool cimport Pool, open_pool, run_steps
 from mgrt._core.program cimport Plan, Program, ResultForm, StepForm
 from mgrt._core.tensor cimport Tensor, wrap
@@ -32,6 +33,7 @@ cdef enum:
     STEP_WORK = 256               # what any step costs, in the units of `Launch.work`
     WORK_BETWEEN_CLOCKS = 100_000
     FIRST_WINDOW = 16
+    UNPLANNED_BYTES = 1 << 12     # dynamic slots that fit in this many just lie end to end
 
 cdef double SECONDS_BETWEEN_SIGNALS = 0.02
 cdef Pool shared_pool = open_pool(0)
@@ -50,6 +52,7 @@ cdef class Script:
         self.first_size = self.first_symbol + len(program.symbols)
         cdef dict indices = {}
         cdef list open_loops = []
+        cdef bint loops = any([isinstance(step.kernel, actions.Loop) for step in program.steps])
         cdef StepForm form
         cdef Piece piece
         for position, step in enumerate(program.steps):
@@ -68,8 +71,11 @@ cdef class Script:
                 piece.kind, piece.partner = NEXT, open_loops.pop()
                 piece.native = on_host or self.pieces[piece.partner].cell >= 0
                 self.pieces[piece.partner].partner = self.pieces.size()
+            elif isinstance(action, actions.DefineSize):
+                piece.cell = self.first_symbol + program.symbols.index(action.symbol)
             elif not isinstance(action, actions.Action):
-                piece.kind, piece.native = KERNELS, on_host and watcher is None
+                # Without a loop, each piece can see for itself whether to hand the GIL over.
+                piece.kind, piece.native = KERNELS, loops and on_host and watcher is None
             if watcher is None and position and _continues(&self.pieces.back(), &piece):
                 self.pieces[self.pieces.size() - 1].end = piece.end
             else:
@@ -94,7 +100,7 @@ cdef class Script:
     cdef dict run(self, Plan plan, const External* externals):
         cdef Walker walker = self.idle.pop() if self.idle else Walker(self, plan.program)
         walker.begin(self, plan, externals)
-        return walker.resume()
+        return walker.proceed()
 
 
 cdef bint _continues(const Piece* last, const Piece* piece) noexcept:
@@ -139,6 +145,7 @@ cdef class Walker:
     cdef vector[External] externals
     cdef vector[int64_t] table
     cdef vector[int64_t] rounds   # how many each loop has made
+    cdef vector[int64_t] offsets  # of the latest piece's own dynamic slots
     cdef vector[Step] steps
     cdef vector[int64_t] arguments
     cdef Status status
@@ -148,11 +155,11 @@ cdef class Walker:
     cdef double window_start
     cdef int64_t serial           # of the plan that `arenas` are for
     cdef list arenas
-    cdef dict storages            # by slot: the dynamic ones, and copies of host externals
+    cdef list storages            # by slot: the dynamic ones, and copies of host externals
     cdef dict launchers           # by piece
 
     def __cinit__(self, Script script not None, Program program not None):
-        self.storages, self.launchers = {}, {}
+        self.storages, self.launchers = [None] * <int>program.homes.size(), {}
         self.table.resize(
             script.first_size + program.sizes.result_count + program.sizes.scratch_count
         )
@@ -180,7 +187,7 @@ cdef class Walker:
     cdef int begin(self, Script script, Plan plan, const External* externals) except -1:
         self.lay_out(plan)
         self.script, self.plan, self.program, self.at = script, plan, plan.program, 0
-        self.queued, self.window_start = 0, now()
+        self.queued = 0
         self.externals.assign(externals, externals + self.program.external_count)
         cdef size_t index
         for index in range(plan.symbols.size()):
@@ -198,6 +205,10 @@ cdef class Walker:
                     )
 
     def resume(self) -> dict[int, Tensor]:
+        """Go on after a pause."""
+        return self.proceed()
+
+    cdef dict proceed(self):
         """Run to the end, or to a host call that pauses."""
         cdef Script script = self.script
         while self.at < script.pieces.size():
@@ -210,7 +221,8 @@ cdef class Walker:
             elif (receiver := self.run_piece()) is not None:
                 receiver(self.resume)
                 return {}
-            PyErr_CheckSignals()
+            if self.at < script.pieces.size():
+                PyErr_CheckSignals()
         results = self.finish()
         cdef bint small = self.plan.nbytes <= self.program.idle_arena_limit
         if small and len(script.idle) < MAX_IDLE_WALKERS:
@@ -243,7 +255,9 @@ cdef class Walker:
                 results[index] = self.tensor(
                     slot + index, form.code, form.rank, self.sizes() + form.sizes + 1
                 )
-        self.storages.clear()
+        for slot in range(len(self.storages)):
+            if self.storages[slot] is not None:
+                self.storages[slot] = None
         return results
 
     # Without the GIL
@@ -324,7 +338,6 @@ cdef class Walker:
     cdef object run_piece(self):
         """Returns what a host call did."""
         cdef const Piece* piece = &self.script.pieces[self.at]
-        step = self.program.steps[piece.first]
         self.free_dead()
         cdef bint enabled = piece.kind == KERNELS or self.is_true(self.predicate(piece))
         for slot in self.script.turnovers[self.at].shared:
@@ -336,18 +349,23 @@ cdef class Walker:
             self.turn(piece, enabled, enabled and self.is_true(self.flag(piece)))
             return None
         self.at += 1
+        if not enabled or piece.kind != ACTION:
+            return None
         try:
-            return self.act(piece.first, step) if enabled and piece.kind == ACTION else None
+            return self.act(piece.first) if piece.cell < 0 else self.define(piece)
         except Error as error:
+            step = self.program.steps[piece.first]
             raise attach_origin(error, step.operators[0]) if step.operators else error from None
 
     cdef int launch(self, const Piece* piece) except -1:
         cdef CompNode node = self.program.nodes[piece.node]
+        cdef Storage block = self.place_locals(node)
+        if node.host_memory and self.script.watcher is None and not settings.observing:
+            return self.run_on_host(piece)
         cdef Launcher launcher = self.launchers.get(self.at)
         if launcher is None:
             launcher = self.launchers[self.at] = node.new_launcher()
             launcher.first_step = piece.first
-        cdef Storage block = self.place_locals(node)
         self.table[self.program.external_count] = <int64_t>launcher.status
         for position in range(piece.first, piece.end):
             self.fill(position)
@@ -358,33 +376,45 @@ cdef class Walker:
             with self.script.watcher(piece.first, self):
                 launcher.run(NULL, 0, self.program)
         del block  # the allocator hands it out again in queue order
+        if not self.queued:
+            self.window_start = now()
         self.queued += 1
         if self.queued >= self.window:
             self.catch_up(node)
+
+    cdef int run_on_host(self, const Piece* piece) except -1:
+        cdef const Step* steps = &self.steps[piece.first]
+        cdef int position, count = piece.end - piece.first
+        cdef double work = 0
+        self.table[self.program.external_count] = <int64_t>&self.status
+        for position in range(piece.first, piece.end):
+            work += self.fill(position).launch.work
+        if work < <int>BRIEF_WORK:
+            run_steps(shared_pool, steps, count, &self.status, settings.flush_denormals)
+        else:
+            with nogil:
+                run_steps(shared_pool, steps, count, &self.status, settings.flush_denormals)
+        if self.status.code:
+            raise self.program.error(self.status.code, self.status.value, self.status.limit)
 
     cdef int catch_up(self, CompNode node) except -1:
         """Keeps a loop from queueing so much that it would run on long after Ctrl-C."""
         node.wait()
         cdef bint brief = now() - self.window_start < SECONDS_BETWEEN_SIGNALS
         self.window = 2 * self.window if brief else max(self.window // 2, 1)
-        self.queued, self.window_start = 0, now()
+        self.queued = 0
 
-    cdef object act(self, int position, object step):
+    cdef object act(self, int position):
+        step = self.program.steps[position]
         action = step.kernel
         cdef const int64_t* arguments = self.fill(position).launch.arguments
         cdef const int64_t* sizes = arguments + len(step.slots)
-        cdef int64_t count
         cdef int index
         if isinstance(action, actions.Require):
             if sizes[0] < 0:
                 given = [f"{size} = {sizes[index]}" for index, size in enumerate(action.symbols, 1)]
                 needs = f"needs {action.condition} >= 0, but {', '.join(given)}"
                 raise GraphError(f"{step.operators[0].primitive.name}: {needs}")
-        elif isinstance(action, actions.DefineSize):
-            self.read(&count, arguments[0], sizeof(count))
-            if count < 0:
-                raise GraphError(f"a size cannot be negative, got {count}")
-            self.define(self.program.symbols.index(action.symbol), count)
         else:
             tensors = []
             for slot, (dtype, rank) in zip(step.slots, action.types):
@@ -392,15 +422,20 @@ cdef class Walker:
                 sizes += <int>rank
             return action.function(*tensors)
 
-    cdef int define(self, int symbol, int64_t value) except -1:
+    cdef object define(self, const Piece* piece):
+        cdef int64_t value
+        self.read(&value, self.argument(piece.first, 0), sizeof(value))
+        if value < 0:
+            raise GraphError(f"a size cannot be negative, got {value}")
         cdef int64_t* symbols = self.table.data() + self.script.first_symbol
         cdef int64_t* scratch = self.sizes() + self.program.sizes.result_count
-        symbols[symbol] = value
+        self.table[piece.cell] = value
         if not self.program.sizes.run(symbols, scratch, self.sizes()):
             raise OutOfMemoryError(f"a size of {value} leads to sizes that do not fit in 64 bits")
 
     cdef int read(self, void* value, int64_t address, size_t nbytes) except -1:
-        self.program.node.wait()
+        if not self.program.node.host_memory:
+            self.program.node.wait()
         return self.program.node.download(value, <void*>address, nbytes)
 
     cdef bint is_true(self, int64_t address) except -1:
@@ -422,9 +457,9 @@ cdef class Walker:
 
     cdef int hold(self, int slot, int64_t nbytes) except -1:
         """Give a slot memory of its own. It keeps its elements unless its size has changed."""
-        cdef Storage storage = self.storages.pop(slot, None)
+        cdef Storage storage = self.storages[slot]
         if storage is None or storage.nbytes != nbytes:
-            storage = None
+            storage = self.storages[slot] = None
             try:
                 storage = allocate(self.home(slot), nbytes)
             except OutOfMemoryError as error:
@@ -437,23 +472,30 @@ cdef class Walker:
         if slots.empty():
             return None
         cdef vector[Buffer] buffers
-        cdef vector[int64_t] offsets
         cdef size_t index
+        cdef int64_t total = 0
+        self.offsets.clear()
         for index in range(slots.size()):
-            buffers.push_back(self.program.lifetime(slots.at(index))[0])
-            buffers.back().nbytes = self.nbytes(slots.at(index))
-        cdef Arena arena = place(buffers, offsets)
-        cdef Storage block = allocate(node, arena.nbytes)
+            self.offsets.push_back(total)
+            total += (min(self.nbytes(slots.at(index)), <int>UNPLANNED_BYTES) + 64) & -64
+        if total > UNPLANNED_BYTES:
+            for index in range(slots.size()):
+                buffers.push_back(self.program.lifetime(slots.at(index))[0])
+                buffers.back().nbytes = self.nbytes(slots.at(index))
+            total = place(buffers, self.offsets).nbytes
+        cdef Storage block = allocate(node, total)
         for index in range(slots.size()):
-            self.table[slots.at(index)] = <int64_t>block.address + offsets[index]
+            self.table[slots.at(index)] = <int64_t>block.address + self.offsets[index]
         return block
 
     cdef int free_dead(self) except -1:
         for slot in self.script.turnovers[self.at].freed:
-            self.storages.pop(slot, None)
+            self.storages[slot] = None
 
     cdef Tensor tensor(self, int slot, int code, int rank, const int64_t* extents):
-        owner = self.storages.get(slot) or self.arenas[self.program.homes[slot]]
+        owner = self.storages[slot]
+        if owner is None:
+            owner = self.arenas[self.program.homes[slot]]
         return wrap(
             self.home(slot), owner, <char*>self.table[slot], code, rank, extents, NULL, True
         )

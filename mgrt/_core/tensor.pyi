@@ -58,13 +58,24 @@ class Tensor(Array, Buffer):
     def _assign(self, value: object) -> None:
         """Overwrite the elements with those of an array of this dtype, broadcast to this shape."""
 
+    def _took(self, result: object) -> bool:
+        """Whether it took the result of an in-place operator, as one of its own dtype can be."""
+
     def _transposed(self, order: tuple[int, ...]) -> Tensor: ...
     def _reshaped(self, dims: tuple[int, ...]) -> Tensor: ...
     def _sliced(
         self, starts: tuple[int, ...], steps: tuple[int, ...], dims: tuple[int, ...]
     ) -> Tensor: ...
     def _broadcast(self, dims: tuple[int, ...]) -> Tensor: ...
+    @property
+    def T(self) -> Tensor:
+        """A view with the axes in reverse order."""
+
+    def reshape(self, *shape):
+        """The same elements in another shape: a view where the strides allow."""
+
     def __getitem__(self, key: object) -> Tensor: ...
+    def __setitem__(self, key: object, value: object) -> None: ...
 
 class Lease:
     """Keeps the owner of borrowed memory alive until a queue is done with that memory."""
@@ -96,6 +107,9 @@ def from_numpy(
 
 def from_dlpack(array: object) -> Tensor:
     """A Tensor that shares the memory of another library's array."""
+
+def check_unmasked(value: object) -> None:
+    """Raises TypeError for a masked array, also within lists and tuples."""
 
 def try_empty(shape: object, dtype: object, device: object) -> Tensor | None:
     """`mgrt.empty` for ints outside a trace, else None."""

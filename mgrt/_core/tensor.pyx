@@ -3,18 +3,21 @@
 cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyObject_GetBuffer
-from cpython.number cimport PyNumber_AsSsize_t
-from cpython.slice cimport PySlice_GetIndicesEx
+from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t
+from libc.string cimport memmove, memset
 
 from mgrt._core cimport ordering
 from mgrt._core.array cimport Array, current_graph
 from mgrt._core.copying cimport Copy, arrange, host_launch, is_transpose
 from mgrt._core.dtypes cimport UINT8, UINT32, dtype_code, item_size, numpy_dtype
+from mgrt._core.elements cimport is_small_int, read_number, write_number
 from mgrt._core.layout cimport MAX_RANK, Axes, Span, overlap, reshape_steps, span_of
 from mgrt._core.memory cimport Storage, allocate, borrow
-from mgrt._core.ndarrays cimport ndarray_over
+from mgrt._core.ndarrays cimport ndarray_over, refuse_masked
 from mgrt._core.node cimport HOST, CompNode, Launch, as_node
+from mgrt._core.subscripts cimport Selection, select
 
 import operator
 
@@ -32,6 +35,9 @@ cdef extern from *:
 
 cdef extern from "recycling.h" namespace "mgrt":
     void recycle_instances(object cls)
+
+cdef enum:
+    SMALL_COPY = 16384  # elements; it is not worth threads, or handing the GIL over
 
 cnp.import_array()
 recycle_instances(Tensor)
@@ -97,23 +103,21 @@ cdef class Tensor(Array):
 
     def item(self) -> bool | int | float:
         """The only element, as a Python number."""
-        if self.count != 1:
-            raise ValueError(f"expected one element, but the shape is {self.shape}")
-        return self.numpy().item()
+        return _item(self)
 
     def __bool__(self) -> bool:
-        return bool(self.item())
+        return bool(_item(self))
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(_item(self))
 
     def __float__(self) -> float:
-        return float(self.item())
+        return float(_item(self))
 
     def __index__(self) -> int:
         if self.rank or self.dtype.kind not in "iu":
             raise TypeError(f"an index is a 0-d integer, not {self.dtype} of shape {self.shape}")
-        return self.item()
+        return _item(self)
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
         if copy is False and not self.device.addressable:
@@ -170,39 +174,29 @@ cdef class Tensor(Array):
 
     def _assign(self, value: object) -> None:
         """Overwrite the elements with those of an array of this dtype, broadcast to this shape."""
-        cdef Tensor source = as_tensor(value)
-        self.device.check_open()
-        if not self.writable:
-            raise GraphError("cannot write to a read-only array")
-        if source.code != self.code:
-            raise TypeError(f"cannot assign {source.dtype} to {self.dtype} without a cast")
-        source = _moved(source, self.device)
-        cdef Span written = self.span(), read = source.span()
-        if overlap(&written, &read):
-            source = copy_of(source)
-        _copy(self, _stretched(source, self.rank, self.extents))
+        _assign(self, as_tensor(value))
+
+    def _took(self, result: object) -> bool:
+        """Whether it took the result of an in-place operator, as one of its own dtype can be."""
+        if type(result) is not Tensor or (<Tensor>result).code != self.code:
+            return False
+        _assign(self, <Tensor>result)
+        return True
 
     # Views
 
     def _transposed(self, order: tuple[int, ...]) -> Tensor:
-        cdef Axes extents, steps, axes
-        cdef int axis
-        if sorted(order) != list(range(self.rank)):
+        view = _permuted(self, PySequence_Fast_ITEMS(order)) if len(order) == self.rank else None
+        if view is None:
             raise GraphError(f"{order} is not an order of the axes of the shape {self.shape}")
-        for axis in range(_read_axes(order, axes)):
-            extents[axis], steps[axis] = self.extents[axes[axis]], self.steps[axes[axis]]
-        return new_view(self, self.data, self.rank, extents, steps)
+        return view
 
     def _reshaped(self, dims: tuple[int, ...]) -> Tensor:
-        cdef Axes extents, steps
+        cdef Axes extents
         cdef int rank = _read_axes(dims, extents)
         if _count(rank, extents, 1) != self.count:
             raise GraphError(f"cannot reshape {self.shape} to {dims}")
-        if self.contiguous:
-            return new_view(self, self.data, rank, extents, NULL)
-        if reshape_steps(self.rank, self.extents, self.steps, rank, extents, steps):
-            return new_view(self, self.data, rank, extents, steps)
-        return copy_of(self)._reshaped(dims)
+        return _reshaped(self, rank, extents)
 
     def _sliced(
         self, starts: tuple[int, ...], steps: tuple[int, ...], dims: tuple[int, ...]
@@ -227,12 +221,62 @@ cdef class Tensor(Array):
         _count(rank, extents, item_size(self.code))
         return _stretched(self, rank, extents)
 
+    # Each of these does the plain cases at once, and leaves the rest to `Array`.
+
+    @property
+    def T(self) -> Tensor:
+        """A view with the axes in reverse order."""
+        return _permuted(self, NULL) if current_graph() is None else Array.transpose(self)
+
+    def reshape(self, *shape):
+        """The same elements in another shape: a view where the strides allow."""
+        cdef tuple sizes = _one_or_many(shape)
+        cdef Axes extents
+        if current_graph() is None and _resolve(sizes, self.count, extents):
+            return _reshaped(self, len(sizes), extents)
+        return Array.reshape(self, *shape)
+
     def __getitem__(self, key: object) -> Tensor:
-        if current_graph() is None:
-            view = _basic_index(self, key if type(key) is tuple else (key,))
-            if view is not None:
-                return view
+        cdef Selection selection
+        if current_graph() is None and select(&selection, key, self.rank, self.extents, self.steps):
+            return _selected(self, &selection)
         return Array.__getitem__(self, key)
+
+    def __setitem__(self, key: object, value: object) -> None:
+        cdef Selection selection
+        if current_graph() is not None or not select(
+            &selection, key, self.rank, self.extents, self.steps
+        ):
+            Array.__setitem__(self, key, value)
+        elif (
+            selection.rank == 0 and (type(value) is float or type(value) is int)
+            and self.writable and _is_free(self)
+        ):
+            write_number(self.data + selection.offset * item_size(self.code), self.code, value)
+        elif not _assigned(self, &selection, value):
+            if isinstance(value, Array) and type(value) is not Tensor:
+                Array.__setitem__(self, key, value)
+            else:  # so that one program serves every key
+                Array.__setitem__(_selected(self, &selection), Ellipsis, value)
+
+
+cdef inline bint _resolve(tuple sizes, int64_t count, int64_t* extents) noexcept:
+    """Whether these are positive ints, and at most one -1, that make a shape of `count` elements."""
+    cdef int64_t known = 1
+    cdef Py_ssize_t axis, unknown = -1
+    if len(sizes) > MAX_RANK:
+        return False
+    for axis in range(len(sizes)):
+        if not is_small_int(<object>PySequence_Fast_ITEMS(sizes)[axis], &extents[axis]):
+            return False
+        if extents[axis] == -1 and unknown < 0:
+            unknown = axis
+        elif extents[axis] < 1 or multiply_overflows(known, extents[axis], &known):
+            return False
+    if unknown >= 0:
+        extents[unknown] = count // known
+        known *= extents[unknown]
+    return known == count
 
 
 cdef int _refuse_stale_read() except -1:
@@ -241,6 +285,17 @@ cdef int _refuse_stale_read() except -1:
             "a compiled function cannot read a Tensor's elements in Python, as it would keep them "
             "when the Tensor changes; use mgrt's functions, mgrt.cond or mgrt.constant"
         )
+
+
+cdef object _item(Tensor tensor):
+    if tensor.count != 1:
+        raise ValueError(f"expected one element, but the shape is {tensor.shape}")
+    _refuse_stale_read()
+    if tensor.device.addressable:
+        tensor.device.wait()
+    else:
+        tensor = _moved(tensor, HOST)
+    return read_number(tensor.data, tensor.code)
 
 
 cdef object _on_host(Tensor tensor):
@@ -427,68 +482,131 @@ cdef Tensor _stretched(Tensor source, int rank, const int64_t* extents):
     return view
 
 
-cdef Tensor _basic_index(Tensor tensor, tuple key):
-    """The view for ints, slices, None and one Ellipsis; None for any other key, or a bad one."""
-    cdef Py_ssize_t consumed = 0, ellipses = 0, added = 0
-    for entry in key:
-        if type(entry) is int or type(entry) is slice:
-            consumed += 1
-        elif entry is Ellipsis:
-            ellipses += 1
-        elif entry is None:
-            added += 1
-        else:
-            return None
-    if consumed > tensor.rank or ellipses > 1 or tensor.rank + added > MAX_RANK:
-        return None
+cdef inline Tensor _selected(Tensor tensor, const Selection* selection):
+    cdef char* data = tensor.data + selection.offset * item_size(tensor.code)
+    return new_view(tensor, data, selection.rank, selection.extents, selection.steps)
 
+
+cdef Tensor _permuted(Tensor tensor, PyObject** order):
+    """The view with its axes in this order, or for NULL in reverse. None for any odd order."""
     cdef Axes extents, steps
-    cdef Py_ssize_t start, stop, step, length, offset = 0
-    cdef int axis = 0, rank = 0
-    for entry in key:
-        if entry is None:
-            extents[rank], steps[rank] = 1, 0
-            rank += 1
-        elif entry is Ellipsis:
-            for _ in range(tensor.rank - consumed):
-                extents[rank], steps[rank] = tensor.extents[axis], tensor.steps[axis]
-                rank, axis = rank + 1, axis + 1
-        elif type(entry) is slice:
-            PySlice_GetIndicesEx(entry, tensor.extents[axis], &start, &stop, &step, &length)
-            extents[rank], steps[rank] = length, tensor.steps[axis] * (step if length > 1 else 1)
-            offset += start * tensor.steps[axis]
-            rank, axis = rank + 1, axis + 1
-        else:
-            length = tensor.extents[axis]
-            start = PyNumber_AsSsize_t(entry, IndexError)
-            if not -length <= start < length:
-                raise IndexError(f"index {entry} is out of range for axis {axis} of size {length}")
-            offset += (start + length if start < 0 else start) * tensor.steps[axis]
-            axis += 1
-    for axis in range(axis, tensor.rank):
-        extents[rank], steps[rank] = tensor.extents[axis], tensor.steps[axis]
-        rank += 1
-    return new_view(tensor, tensor.data + offset * item_size(tensor.code), rank, extents, steps)
+    cdef unsigned long long seen = 0
+    cdef int64_t place, axis
+    for place in range(tensor.rank):
+        axis = tensor.rank - 1 - place
+        if order != NULL and not is_small_int(<object>order[place], &axis):
+            return None
+        if not 0 <= axis < tensor.rank or seen >> axis & 1:
+            return None
+        seen |= 1ULL << axis
+        extents[place], steps[place] = tensor.extents[axis], tensor.steps[axis]
+    return new_view(tensor, tensor.data, tensor.rank, extents, steps)
+
+
+cdef inline Tensor _reshaped(Tensor tensor, int rank, const int64_t* extents):
+    cdef Axes steps
+    if tensor.contiguous:
+        return new_view(tensor, tensor.data, rank, extents, NULL)
+    if reshape_steps(tensor.rank, tensor.extents, tensor.steps, rank, extents, steps):
+        return new_view(tensor, tensor.data, rank, extents, steps)
+    cdef Tensor copy = copy_of(tensor)
+    return new_view(copy, copy.data, rank, extents, NULL)
+
+
+cdef inline tuple _one_or_many(tuple items):
+    """Takes `f(2, 3)` and `f((2, 3))` alike."""
+    return <tuple>items[0] if len(items) == 1 and type(items[0]) is tuple else items
+
+
+cdef inline bint _is_free(Tensor tensor) noexcept:
+    """Whether this thread, which has the GIL, may touch its elements without waiting its turn."""
+    return tensor.device is HOST and ordering.is_idle()
+
+
+cdef bint _assigned(Tensor tensor, const Selection* selection, object value) except -1:
+    """Whether it wrote a number, or an array that needs no cast, to the selected elements."""
+    cdef bint number = type(value) is float or type(value) is int or type(value) is bool
+    cdef int64_t element
+    cdef Axes steps
+    if number and tensor.writable and tensor.device is HOST:
+        write_number(<char*>&element, tensor.code, value)
+        memset(steps, 0, selection.rank * sizeof(int64_t))
+        _copy_on_host(_selected(tensor, selection), <char*>&element, steps)
+        return True
+    if cnp.PyArray_CheckExact(value) and value.dtype is numpy_dtype(tensor.code):
+        value = from_numpy(value)
+    if type(value) is not Tensor or (<Tensor>value).code != tensor.code:
+        return False
+    if (<Tensor>value).rank > selection.rank:
+        return False
+    _assign(_selected(tensor, selection), <Tensor>value)
+    return True
+
+
+cdef int _assign(Tensor target, Tensor source) except -1:
+    if target.writable and source.code == target.code and _moved_at_once(target, source):
+        return 0
+    target.device.check_open()
+    if not target.writable:
+        raise GraphError("cannot write to a read-only array")
+    if source.code != target.code:
+        raise TypeError(f"cannot assign {source.dtype} to {target.dtype} without a cast")
+    source = _moved(source, target.device)
+    cdef Span written = target.span(), read = source.span()
+    if overlap(&written, &read):
+        source = copy_of(source)
+    _copy(target, _stretched(source, target.rank, target.extents))
+
+
+cdef inline bint _moved_at_once(Tensor target, Tensor source) noexcept:
+    """Whether it copied between small contiguous tensors of one dtype and shape on the host."""
+    cdef int axis
+    if not (target.contiguous and source.contiguous and target.rank == source.rank):
+        return False
+    for axis in range(target.rank):
+        if target.extents[axis] != source.extents[axis]:
+            return False
+    if target.count > SMALL_COPY or source.device is not target.device or not _is_free(target):
+        return False
+    memmove(target.data, source.data, target.count * item_size(target.code))
+    return True
 
 
 cdef int _copy(Tensor target, Tensor source) except -1:
     """Copy between tensors of one node, shape and dtype that do not overlap."""
-    if target.count == 0:
+    if target.count == 0 or _moved_at_once(target, source):
         return 0
+    if target.device.addressable:
+        return _copy_on_host(target, source.data, source.steps)
+    cdef Copy copy
+    _arrange(&copy, target, source.data, source.steps)
+    return _copy_on_gpu(target, source, &copy)
+
+
+cdef inline void _arrange(
+    Copy* copy, Tensor target, char* source, const int64_t* source_steps
+) noexcept:
     cdef Axes extents
     cdef Axes[2] steps
     cdef int axis
     for axis in range(target.rank):
         extents[axis] = target.extents[axis]
-        steps[0][axis], steps[1][axis] = target.steps[axis], source.steps[axis]
+        steps[0][axis], steps[1][axis] = target.steps[axis], source_steps[axis]
+    copy.target, copy.source, copy.size = target.data, source, item_size(target.code)
+    arrange(copy, target.rank, extents, steps)
+
+
+cdef int _copy_on_host(Tensor target, char* source, const int64_t* source_steps) except -1:
+    if target.count == 0:
+        return 0
     cdef Copy copy
-    copy.target, copy.source, copy.size = target.data, source.data, item_size(target.code)
-    arrange(&copy, target.rank, extents, steps)
-    if not target.device.addressable:
-        return _copy_on_gpu(target, source, &copy)
+    _arrange(&copy, target, source, source_steps)
     cdef Launch launch = host_launch(&copy)
+    if target.count <= SMALL_COPY and _is_free(target):
+        return target.device.launch(&launch)
     cdef Span[2] spans
-    spans[0], spans[1] = target.span(), source.span()
+    spans[0] = target.span()
+    spans[1] = span_of(source, target.rank, target.extents, source_steps, copy.size, copy.size)
     spans[0].written = True
     cdef ordering.Claim claim
     claim.spans, claim.count, claim.writes = &spans[0], 2, True
@@ -532,6 +650,7 @@ def from_numpy(
     """A NumPy array as a Tensor. Unless `copy` says otherwise, it shares the memory if it can."""
     cdef CompNode target = HOST if node is None else as_node(node)
     cdef cnp.ndarray source = array if cnp.PyArray_Check(array) else np.asarray(array)
+    refuse_masked(source)
     cdef int code = dtype_code(source.descr), axis
     cdef bint readable = cnp.PyArray_ISALIGNED(source) and cnp.PyArray_ISNOTSWAPPED(source)
     if copy is False and not (readable and target.addressable):
@@ -558,6 +677,16 @@ def from_dlpack(array: object) -> Tensor:
     from mgrt._core.dlpack import consume  # which cimports this module
 
     return array if type(array) is Tensor else consume(array)
+
+
+def check_unmasked(value: object) -> None:
+    """Raises TypeError for a masked array, also within lists and tuples."""
+    if cnp.PyArray_Check(value):
+        refuse_masked(value)
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            if type(item) is not float and type(item) is not int:
+                check_unmasked(item)
 
 
 def try_empty(shape: object, dtype: object, device: object) -> Tensor | None:

@@ -27,7 +27,7 @@ from mgrt.ops.arguments import (
     is_sequence,
     replaced,
 )
-from mgrt.ops.creation import arange, outline
+from mgrt.ops.creation import arange
 from mgrt.ops.dtypes import astype
 from mgrt.ops.manipulation import reshape, take
 from mgrt.ops.primitives.elementwise import clamp, maximum, where
@@ -40,6 +40,7 @@ LINEAR: Filter = (lambda distance: 1 - distance,)
 CUBIC_SLOPE = -0.75  # as in PyTorch and OpenCV
 
 
+@fused
 def resize(
     x: ArrayLike, size: ShapeLike, *, mode: Mode = "linear", align_corners: bool = False
 ) -> Array:
@@ -51,13 +52,8 @@ def resize(
         raise GraphError(f"cannot resize {x.shape} to {size}")
     if mode not in ("nearest", "linear", "cubic") or (mode == "nearest" and align_corners):
         raise GraphError(f"mode must be 'linear', 'cubic' or, unaligned, 'nearest'; got {mode!r}")
-    return _resize(x, outline(sizes, device_of(x)), mode, bool(align_corners))
-
-
-@fused
-def _resize(x: Array, result: Array, mode: Mode, align_corners: bool) -> Array:
     values = x if mode == "nearest" else to_working_float(x)
-    for axis, new in enumerate(result.shape, 2):
+    for axis, new in enumerate(sizes, 2):
         old, index = x.shape[axis], arange(new, device=device_of(x))
         if mode == "nearest":
             values = take(values, index * old // new, axis=axis)

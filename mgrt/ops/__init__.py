@@ -6,7 +6,6 @@ Each runs at once on Tensors and builds graph on Vars. All are written over a fe
 from math import e, inf, nan, pi
 
 from mgrt._core import array as _array
-from mgrt._core import shortcuts as _shortcuts
 from mgrt.ops.arithmetic import clip, conj, imag, nextafter, real
 from mgrt.ops.creation import (
     arange,
@@ -333,11 +332,4 @@ __all__ = [
     "zeros_like",
 ]
 
-_array.install(
-    getitem=getitem,
-    setitem=setitem,
-    assigned=_shortcuts.assigned,
-    permuted=_shortcuts.permuted,
-    reshaped=_shortcuts.reshaped,
-    **{name: globals()[name] for name in __all__},
-)
+_array.install(getitem=getitem, setitem=setitem, **{name: globals()[name] for name in __all__})

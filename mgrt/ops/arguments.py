@@ -10,12 +10,12 @@ import numpy as np
 
 from mgrt._core.dtypes import as_dtype
 from mgrt._core.errors import GraphError
+from mgrt._core.fusing import Fused
 from mgrt._core.graph import Constant, Graph
 from mgrt._core.guards import Size, as_size
 from mgrt._core.node import CompNode
 from mgrt._core.primitive import cast
-from mgrt._core.shortcuts import Fused
-from mgrt._core.tensor import Tensor, from_dlpack, from_numpy
+from mgrt._core.tensor import Tensor, check_unmasked, from_dlpack, from_numpy
 from mgrt._core.var import Var, as_var, current_graph, graph_of
 from mgrt.ops.primitives.promotion import OperandType, promote
 
@@ -27,6 +27,7 @@ Length: TypeAlias = int | Size
 Shape: TypeAlias = tuple[Length, ...]
 ShapeLike: TypeAlias = Length | Sequence[Length]
 Axes: TypeAlias = int | Sequence[int] | None
+Index: TypeAlias = Any  # what stands between the brackets
 
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,6 +36,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def fused(function: Function) -> Function:
     """Makes an eager call of `function` one cached program. `Fused` says which arguments suit."""
     wrapper: Any = Fused(function)
+    return wrapper
+
+
+def layout_only(function: Function) -> Function:
+    """Repeats the views or the plain value that `function` gave for arguments laid out alike."""
+    wrapper: Any = Fused(function, views=True)
     return wrapper
 
 
@@ -55,6 +62,7 @@ def as_array(x: ArrayLike, device: Device = None) -> Array:
         return from_dlpack(x)
     if isinstance(x, np.ndarray) and current_graph() is not None:
         return as_var(x)
+    check_unmasked(x)
     return from_values(np.asarray(x), device)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mgrt.ops.arguments import Array, ArrayLike, as_array, copied, type_of
+from mgrt.ops.arguments import Array, ArrayLike, as_array, copied, fused, type_of
 from mgrt.ops.creation import zeros_like
 from mgrt.ops.primitives.elementwise import clamp, maximum, minimum, next_after
 from mgrt.ops.primitives.promotion import promote_to_float
@@ -22,6 +22,7 @@ def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Array
     return maximum(x, min) if max is None else clamp(x, min, max)
 
 
+@fused
 def nextafter(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The float that is next to x1 in the direction of x2."""
     return next_after[promote_to_float(type_of(x1), type_of(x2)).name](x1, x2)
@@ -37,6 +38,7 @@ def imag(x: ArrayLike, /) -> Array:
     return zeros_like(x)
 
 
+@fused
 def conj(x: ArrayLike, /) -> Array:
     """The complex conjugate, which is a copy of `x`."""
     return copied(as_array(x))

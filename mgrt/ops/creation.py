@@ -16,7 +16,7 @@ from mgrt._core.graph import Graph
 from mgrt._core.guards import Size, as_size, size_max
 from mgrt._core.node import as_node
 from mgrt._core.primitive import Composite
-from mgrt._core.tensor import Tensor, from_numpy
+from mgrt._core.tensor import Tensor, check_unmasked, from_numpy
 from mgrt._core.var import Var, current_graph, graph_of
 from mgrt.kernel.scalar import is_float
 from mgrt.ops.arguments import (
@@ -32,6 +32,7 @@ from mgrt.ops.arguments import (
     copied,
     device_of,
     from_values,
+    fused,
     replaced,
     type_of,
 )
@@ -43,6 +44,7 @@ from mgrt.ops.primitives.elementwise import ceil, floor, isfinite, maximum, wher
 from mgrt.ops.primitives.movement import positions
 from mgrt.ops.primitives.promotion import is_weak, promote
 
+_PLAIN = (int, float)
 _BAD_RANGE = "the step of arange cannot be zero, and its bounds must be finite"
 
 
@@ -72,6 +74,11 @@ def asarray(
 
     It shares memory with `obj` where it can, unless `copy=True`. `copy=False` raises if it cannot.
     """
+    if dtype is None and current_graph() is None:
+        if type(obj) is np.ndarray and not isinstance(device, Graph):
+            return from_numpy(obj, device, copy)
+        if type(obj) is Tensor and device is None and not copy:
+            return obj
     if isinstance(obj, bool | int | float | Size | list | tuple):
         if copy is False:
             raise ValueError(f"an array cannot share memory with a {type(obj).__name__}")
@@ -85,6 +92,8 @@ def asarray(
     moves = isinstance(x, Tensor) and device is not None and as_node(device) is not x.device
     if copy is False and (moves or dtype != x.dtype):
         raise ValueError("copy=False, but a change of dtype or device needs a copy")
+    if isinstance(x, Tensor) and not (copy or moves) and dtype == x.dtype:
+        return x
     return astype(x, dtype, copy=bool(copy), device=device)
 
 
@@ -92,6 +101,7 @@ def _from_python(obj: ArrayLike, dtype: DTypeLike, device: Device) -> Array:
     leaves = _leaves(obj) or [0.0]
     dtype = _creation_dtype(dtype, *leaves)
     if not any(isinstance(leaf, Tensor | Var | Size) for leaf in leaves):
+        check_unmasked(leaves)
         return from_values(np.array(obj, dtype), device)
     if isinstance(obj, Sequence):
         device = device or device_of(*leaves)
@@ -105,6 +115,7 @@ def from_dlpack(x: ArrayLike, /, *, device: Device = None, copy: bool | None = N
     return asarray(source, device=device, copy=copy)
 
 
+@fused
 def full(
     shape: ShapeLike, fill_value: ArrayLike, *, dtype: DTypeLike = None, device: Device = None
 ) -> Array:
@@ -112,11 +123,13 @@ def full(
     return copied(broadcast_to(asarray(fill_value, dtype=dtype, device=device), shape))
 
 
+@fused
 def zeros(shape: ShapeLike, *, dtype: DTypeLike = None, device: Device = None) -> Array:
     """An array of zeros."""
     return full(shape, 0.0, dtype=dtype, device=device)
 
 
+@fused
 def ones(shape: ShapeLike, *, dtype: DTypeLike = None, device: Device = None) -> Array:
     """An array of ones."""
     return full(shape, 1.0, dtype=dtype, device=device)
@@ -128,6 +141,7 @@ def empty(shape: ShapeLike, *, dtype: DTypeLike = None, device: Device = None) -
     return zeros(shape, dtype=dtype, device=device) if made is None else made
 
 
+@fused
 def full_like(
     x: ArrayLike, /, fill_value: ArrayLike, *, dtype: DTypeLike = None, device: Device = None
 ) -> Array:
@@ -137,11 +151,13 @@ def full_like(
     return full(x.shape, fill_value, dtype=dtype, device=device or device_of(x))
 
 
+@fused
 def zeros_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None) -> Array:
     """`zeros` with the shape of `x`, and by default its dtype and device."""
     return full_like(x, 0, dtype=dtype, device=device)
 
 
+@fused
 def ones_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None) -> Array:
     """`ones` with the shape of `x`, and by default its dtype and device."""
     return full_like(x, 1, dtype=dtype, device=device)
@@ -150,7 +166,8 @@ def ones_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None
 def empty_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None) -> Array:
     """`empty` with the shape of `x`, and by default its dtype and device."""
     x = as_array(x)
-    return empty(x.shape, dtype=x.dtype if dtype is None else dtype, device=device or device_of(x))
+    place = device or (x.device if type(x) is Tensor else x.graph)
+    return empty(x.shape, dtype=x.dtype if dtype is None else dtype, device=place)
 
 
 def outline(shape: ShapeLike, device: Device) -> Array:
@@ -168,8 +185,13 @@ def _arange(outline: Var, start: Var, step: Var, dtype: np.dtype) -> Array:
 _ARANGE = Composite("arange", _arange)
 
 
-def _count_steps(*bounds: ArrayLike) -> Length:
+def _count_steps(start: ArrayLike, stop: ArrayLike, step: ArrayLike) -> Length:
     """How many steps go from a start to a stop. It depends on data if one of the three does."""
+    if type(start) is type(stop) is type(step) is int and step:
+        return -((start - stop) // step)
+    if type(start) in _PLAIN and type(stop) in _PLAIN and type(step) in _PLAIN and step:
+        return _round_up((stop - start) / step)
+    bounds = (start, stop, step)
     whole = not is_float(promote(*map(type_of, bounds)))
     start, stop, step = (
         x._size if isinstance(x, Var) and x._size is not None else x for x in bounds
@@ -184,7 +206,11 @@ def _count_steps(*bounds: ArrayLike) -> Length:
         return dynamic_size(count + refusal(wrong, _BAD_RANGE))
     if whole:
         return -((as_size(start) - as_size(stop)) // int(as_size(step)))
-    if not math.isfinite(steps := (float(stop) - float(start)) / float(step)):
+    return _round_up((float(stop) - float(start)) / float(step))
+
+
+def _round_up(steps: float) -> int:
+    if not math.isfinite(steps):
         raise GraphError(_BAD_RANGE)
     return math.ceil(steps)
 
@@ -201,8 +227,14 @@ def arange(
     """`start`, `start + step` and so on, up to but without `stop`."""
     if stop is None:
         start, stop = 0, start
+    return _progression(_count_steps(start, stop, step), start, stop, step, dtype, device)
+
+
+@fused
+def _progression(
+    count: Length, start: float, stop: float, step: float, dtype: DTypeLike, device: Device
+) -> Array:
     dtype = _creation_dtype(dtype, start, stop, step)
-    count = _count_steps(start, stop, step)
     return _ARANGE.apply((outline(size_max(count, 0), device), start, step), (dtype,))
 
 
@@ -217,6 +249,7 @@ def _linspace(outline: Var, start: Var, stop: Var, endpoint: bool, dtype: np.dty
 _LINSPACE = Composite("linspace", _linspace)
 
 
+@fused
 def linspace(
     start: float,
     stop: float,
@@ -245,6 +278,7 @@ def _eye(outline: Var, k: Var, dtype: np.dtype) -> Array:
 _EYE = Composite("eye", _eye)
 
 
+@fused
 def eye(
     n_rows: Length,
     n_cols: Length | None = None,
@@ -269,16 +303,19 @@ def _triangle(x: Var, k: Var, upper: bool) -> Array:
 _TRIANGLE = Composite("triangle", _triangle)
 
 
+@fused
 def tril(x: ArrayLike, /, *, k: ArrayLike = 0) -> Array:
     """Each matrix with zeros above the diagonal that is `k` above the main one."""
     return _TRIANGLE.apply((as_array(x), _offset(k)), (False,))
 
 
+@fused
 def triu(x: ArrayLike, /, *, k: ArrayLike = 0) -> Array:
     """Each matrix with zeros below the diagonal that is `k` above the main one."""
     return _TRIANGLE.apply((as_array(x), _offset(k)), (True,))
 
 
+@fused
 def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Array, ...]:
     """A grid for each vector, which it runs along one axis of. "xy" swaps the first two axes."""
     if indexing not in ("xy", "ij"):

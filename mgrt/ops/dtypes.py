@@ -13,7 +13,17 @@ from mgrt._core.node import CompNode
 from mgrt._core.primitive import cast
 from mgrt._core.tensor import Tensor
 from mgrt.kernel.scalar import is_float, is_half
-from mgrt.ops.arguments import Array, ArrayLike, Device, DTypeLike, as_array, converted, type_of
+from mgrt.ops.arguments import (
+    Array,
+    ArrayLike,
+    Device,
+    DTypeLike,
+    as_array,
+    converted,
+    fused,
+    layout_only,
+    type_of,
+)
 from mgrt.ops.primitives.promotion import promote
 
 bool_ = np.dtype("bool")
@@ -22,6 +32,7 @@ uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32,
 float16, float32, float64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
 
 
+@fused
 def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Device = None) -> Array:
     """`x` converted as NumPy converts. With `copy=False` it is `x` itself if nothing changes."""
     x = as_array(x, device)
@@ -40,6 +51,7 @@ def boosted(dtype: np.dtype) -> np.dtype:
     return float32 if is_half(dtype) and env.precision_boost else dtype
 
 
+@layout_only
 def result_type(*arrays_and_dtypes: Any) -> np.dtype:
     """The dtype to which arrays, dtypes and Python numbers promote."""
     if not arrays_and_dtypes:
@@ -50,6 +62,7 @@ def result_type(*arrays_and_dtypes: Any) -> np.dtype:
     )
 
 
+@layout_only
 def can_cast(from_: Any, to: DTypeLike, /) -> bool:
     """Whether a dtype, or an array's, promotes to another."""
     return result_type(from_, to) == as_dtype(to)
@@ -67,6 +80,7 @@ _KINDS = {
 }
 
 
+@layout_only
 def isdtype(dtype: DTypeLike, kind: Any) -> bool:
     """Whether `dtype` is of a kind: a dtype, a name such as "integral", or a tuple of those."""
     dtype = as_dtype(dtype)
@@ -90,6 +104,7 @@ class FloatInfo(NamedTuple):
     dtype: np.dtype
 
 
+@layout_only
 def finfo(type: Any, /) -> FloatInfo:
     """The limits of a floating-point dtype, or of an array's."""
     # NumPy does not know bfloat16, and the package that does is slow to import.

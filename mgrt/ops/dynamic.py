@@ -23,7 +23,7 @@ from mgrt.ops.arguments import (
     fused,
     replaced,
 )
-from mgrt.ops.creation import arange, outline
+from mgrt.ops.creation import arange
 from mgrt.ops.cumulative import cumulative_sum, diff
 from mgrt.ops.dtypes import bool_, int16, int64
 from mgrt.ops.manipulation import broadcast_to, narrow, repeated, reshape, take
@@ -36,25 +36,22 @@ from mgrt.ops.sorting import argsort, searchsorted, sort
 
 
 @fused
-def _first_positions(mask: Array, result: Array) -> Array:
-    """Where the true elements of a vector are. `result` is an outline with their number."""
+def flat_nonzero(x: Array) -> Array:
+    """The row-major positions of the nonzero elements."""
+    mask = reshape(converted(x, bool_), -1)
     length = mask.shape[0]
     chunks = length // CHUNK + 1
     padded = pad(mask, (0, chunks * CHUNK - length))
     counts = statistics.sum(reshape(padded, (chunks, CHUNK)), axis=1, dtype=int16)
-    return compact.apply((mask, cumulative_sum(counts, include_initial=True)), result.shape)
-
-
-def flat_nonzero(x: Array) -> Array:
-    """The row-major positions of the nonzero elements."""
-    mask = reshape(converted(x, bool_), -1)
+    totals = cumulative_sum(counts, include_initial=True)
     if isinstance(x, Var) and x.constant is not None:  # its shape can stay static
         count: Length = int(np.count_nonzero(x.constant.array))
     else:
-        count = dynamic_size(statistics.sum(mask))
-    return _first_positions(mask, outline(count, device_of(mask)))
+        count = dynamic_size(totals[-1])
+    return compact.apply((mask, totals), (count,))
 
 
+@fused
 def nonzero(x: ArrayLike, /) -> tuple[Array, ...]:
     """The int64 indices of the nonzero elements in row-major order, as a vector for each axis."""
     x = as_array(x)
@@ -73,10 +70,28 @@ def repeat(x: ArrayLike, repeats: ArrayLike, /, *, axis: int | None = None) -> A
 
     With `axis=None`, `x` is flattened first.
     """
+    if isinstance(repeats, _ONE_COUNT) or getattr(repeats, "weak", False):
+        return _repeat_evenly(x, repeats, axis)
+    return _repeat_each(x, repeats, axis)
+
+
+_ONE_COUNT = (int, np.integer, Size)
+
+
+def _along(x: ArrayLike, axis: int | None) -> tuple[Array, int]:
     x = reshape(x, -1) if axis is None else as_array(x)
-    axis = as_axis(axis or 0, x.ndim)
-    if isinstance(repeats, int | np.integer | Size) or getattr(repeats, "weak", False):
-        return repeated(x, replaced((1,) * x.ndim, axis, as_size(repeats)), whole=False)
+    return x, as_axis(axis or 0, x.ndim)
+
+
+@fused
+def _repeat_evenly(x: ArrayLike, count: Length, axis: int | None) -> Array:
+    x, axis = _along(x, axis)
+    return repeated(x, replaced((1,) * x.ndim, axis, as_size(count)), whole=False)
+
+
+@fused
+def _repeat_each(x: ArrayLike, repeats: ArrayLike, axis: int | None) -> Array:
+    x, axis = _along(x, axis)
     device = device_of(x, repeats)
     counts = as_array(repeats, device)
     if counts.dtype.kind not in "biu":
@@ -109,7 +124,6 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Array
 
 
-@fused
 def _starts_a_run(ordered: Array) -> Array:
     (length,) = ordered.shape
     before = narrow(pad(ordered, (1, 0)), 0, 0, length)
@@ -122,11 +136,13 @@ def _distinct(ordered: Array) -> tuple[Array, Array]:
     return take(ordered, starts), starts
 
 
+@fused
 def unique_values(x: ArrayLike, /) -> Array:
     """The distinct elements, in ascending order. Every NaN is distinct."""
     return _distinct(sort(reshape(x, -1)))[0]
 
 
+@fused
 def unique_counts(x: ArrayLike, /) -> UniqueCounts:
     """`unique_values`, and how often each occurs."""
     flat = reshape(x, -1)
@@ -134,6 +150,7 @@ def unique_counts(x: ArrayLike, /) -> UniqueCounts:
     return UniqueCounts(values, diff(starts, append=flat.shape[0]))
 
 
+@fused
 def unique_all(x: ArrayLike, /) -> UniqueAll:
     """`unique_counts`, the flat index at which each first occurs, and `unique_inverse`."""
     x = as_array(x)
@@ -146,6 +163,7 @@ def unique_all(x: ArrayLike, /) -> UniqueAll:
     return UniqueAll(values, take(order, starts), reshape(inverse, x.shape), counts)
 
 
+@fused
 def unique_inverse(x: ArrayLike, /) -> UniqueInverse:
     """`unique_values`, and for each element of `x` its index among them."""
     found = unique_all(x)

@@ -13,15 +13,15 @@ from mgrt._core.errors import GraphError
 from mgrt._core.graph import located
 from mgrt._core.guards import SizeContext, as_dim
 from mgrt._core.sizes import ceil_div, maximum, minimum, symbols_of
-from mgrt._core.tensor import Tensor
+from mgrt._core.tensor import Tensor, check_unmasked
 from mgrt._core.var import Var, as_var, graph_of
 from mgrt.kernel import Dim
 from mgrt.ops.arguments import (
     Array,
     ArrayLike,
+    Index,
     as_array,
     converted,
-    copied,
     device_of,
     fused,
     is_always,
@@ -61,10 +61,12 @@ class _Selection(NamedTuple):
         return found
 
 
-def getitem(x: Array, key: Any) -> Array:
-    """A view for ints, slices, None and Ellipsis; a copy if there is a mask or array of indices."""
-    if type(key) is Tensor and key.dtype.kind == "i" and x.ndim:
-        return take(x, key, axis=0)
+@fused
+def getitem(x: Array, key: Index) -> Array:
+    """A view for ints, slices, None and Ellipsis; a copy if there is a mask or array of indices.
+
+    A Tensor makes its own views, as a program can only give a copy.
+    """
     items = _items(key)
     selection = _select(_joined(x, *items), items)
     if not selection.arrays:
@@ -72,7 +74,8 @@ def getitem(x: Array, key: Any) -> Array:
     return _gather(selection.view, selection.first, selection.widths, *selection.indices())
 
 
-def setitem(x: Array, key: Any, value: ArrayLike) -> None:
+@fused
+def setitem(x: Array, key: Index, value: ArrayLike) -> None:
     """Writes `value`, converted and broadcast, to `x[key]`. Where indices repeat, the last wins."""
     items = _items(key)
     if x.weak:
@@ -82,20 +85,18 @@ def setitem(x: Array, key: Any, value: ArrayLike) -> None:
     if not arrays:
         view._assign(_trimmed(value, view.ndim))
         return
-    # A program cannot write to one operand and read another in the same memory, hence the copies.
-    value, widths = copied(value), selection.widths
+    widths = selection.widths
     after = view.ndim - first - sum(widths)
     # A value that is the same for all that a mask selects needs no count of them.
     uniform = value.ndim <= after or value.dims[-after - 1] == 1
     if uniform and len(arrays) == 1 and _is_mask(arrays[0]) and 0 not in arrays[0].dims:
-        _write_masked(view, first, copied(arrays[0]) if _is_mask(view) else arrays[0], value)
+        _write_masked(view, first, arrays[0], value)
     else:
         # Found apart, so that a bad index raises before anything is written.
         flat = _flat(view, first, widths, *selection.indices())
         _write_scattered(view, first, sum(widths), flat, value)
 
 
-@fused
 def _flat(view: Array, first: int, widths: tuple[int, ...], *indices: Array) -> Array:
     ends = pairwise(accumulate(widths, initial=first))
     return flat_index(indices, [math.prod(view.shape[start:end]) for start, end in ends])
@@ -106,31 +107,25 @@ def _merged(view: Array, first: int, count: int) -> Array:
     return reshape(view, (*shape[:first], math.prod(shape[first:end]), *shape[end:]))
 
 
-@fused
 def _gather(view: Array, first: int, widths: tuple[int, ...], *indices: Array) -> Array:
     flat = indices[0] if len(indices) == 1 else _flat(view, first, widths, *indices)
     return take(_merged(view, first, sum(widths)), flat, axis=first)
 
 
-# A fused function needs a result, so each of these two returns True.
-
-
 @fused
-def _write_scattered(view: Array, first: int, count: int, flat: Array, value: Array) -> bool:
+def _write_scattered(view: Array, first: int, count: int, flat: Array, value: Array) -> None:
     merged = _merged(view, first, count)
     value = _trimmed(value, merged.ndim - 1 + flat.ndim)
     view._assign(reshape(scatter(merged, flat, value, first), view.shape))
-    return True
 
 
 @fused
-def _write_masked(view: Array, first: int, mask: Array, value: Array) -> bool:
+def _write_masked(view: Array, first: int, mask: Array, value: Array) -> None:
     before, after = view.shape[:first], view.shape[first + mask.ndim :]
     shape = (*before, 1, *after)
     value = broadcast_to(_trimmed(value, len(shape)), shape)
     value = reshape(value, replaced(shape, first, *[1] * mask.ndim))
     view._assign(where(reshape(mask, mask.shape + (1,) * len(after)), value, view))
-    return True
 
 
 def _trimmed(value: Array, ndim: int) -> Array:
@@ -169,6 +164,7 @@ def _items(key: Any) -> list[Any]:
 
 
 def _checked(item: Any) -> Any:
+    check_unmasked(item)
     if isinstance(item, list | tuple | range):
         item = np.asarray(item) if len(item) else np.zeros(0, np.int64)
     if isinstance(item, bool | np.bool_):

@@ -10,7 +10,6 @@ import numpy as np
 
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import Size, SizeContext, as_dim, as_size, size_max, size_min
-from mgrt._core.shortcuts import permuted, reshaped
 from mgrt._core.tensor import Tensor
 from mgrt.ops.arguments import (
     Array,
@@ -28,6 +27,7 @@ from mgrt.ops.arguments import (
     device_of,
     fused,
     is_sequence,
+    layout_only,
     promoted,
     replaced,
     same_size,
@@ -38,10 +38,9 @@ from mgrt.ops.primitives import movement, views
 _MAX_PARTS = 8
 
 
+@layout_only
 def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Array:
     """The same elements in row-major order. One size may be -1, which stands for the rest."""
-    if not copy and (view := reshaped(x, shape)) is not None:
-        return view
     x, lengths = as_array(x), as_shape(shape)
     unknown = [axis for axis, n in enumerate(lengths) if not at_least(n, 0) and n == -1]
     if unknown:
@@ -55,20 +54,21 @@ def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> A
     return result
 
 
+@layout_only
 def permute_dims(x: ArrayLike, /, axes: Sequence[int] | None) -> Array:
     """A view whose axis `i` is axis `axes[i]` of `x`. None reverses them."""
-    if (view := permuted(x, axes)) is not None:
-        return view
     x = as_array(x)
     order = as_axes(axes, x.ndim)
     return views.transpose.apply((x,), (order[::-1] if axes is None else order,))
 
 
+@layout_only
 def matrix_transpose(x: ArrayLike, /) -> Array:
     """A view with the last two axes swapped."""
     return moveaxis(x, -1, -2)
 
 
+@layout_only
 def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Array:
     """A view with some axes moved to new places, and the others in their old order."""
     x = as_array(x)
@@ -81,11 +81,13 @@ def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Array:
     return permute_dims(x, order)
 
 
+@layout_only
 def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> Array:
     """A read-only view that repeats `x` along new axes and those of size 1."""
     return views.broadcast.apply((as_array(x),), (as_shape(shape),))
 
 
+@layout_only
 def broadcast_shapes(*shapes: ShapeLike) -> Shape:
     """The shape to which arrays of these shapes broadcast."""
     given = [as_shape(shape) for shape in shapes]
@@ -95,6 +97,7 @@ def broadcast_shapes(*shapes: ShapeLike) -> Shape:
     return tuple(map(sizes.wrap, dims))
 
 
+@layout_only
 def broadcast_arrays(*arrays: ArrayLike) -> tuple[Array, ...]:
     """A read-only view of each array with the shape to which they all broadcast."""
     parts = [as_array(x, device_of(*arrays)) for x in arrays]
@@ -102,6 +105,7 @@ def broadcast_arrays(*arrays: ArrayLike) -> tuple[Array, ...]:
     return tuple(broadcast_to(part, shape) for part in parts)
 
 
+@layout_only
 def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
     """A view with axes of size 1 at the given places of the result."""
     x = as_array(x)
@@ -110,6 +114,7 @@ def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
     return reshape(x, [1 if place in new else next(old) for place in range(ndim)])
 
 
+@layout_only
 def squeeze(x: ArrayLike, /, axis: int | Sequence[int]) -> Array:
     """A view without the given axes, which must have size 1."""
     x = as_array(x)
@@ -125,6 +130,7 @@ def narrow(x: Array, axis: int, start: Length, length: Length, step: int = 1) ->
     return views.strided_slice.apply((x,), (starts, steps, replaced(x.shape, axis, length)))
 
 
+@layout_only
 def flip(x: ArrayLike, /, *, axis: Axes = None) -> Array:
     """A view in reverse order along the given axes, or along all."""
     x = as_array(x)
@@ -133,14 +139,10 @@ def flip(x: ArrayLike, /, *, axis: Axes = None) -> Array:
     return x
 
 
+@fused
 def concat(arrays: Sequence[ArrayLike], /, *, axis: int | None = 0) -> Array:
     """The arrays joined along an axis that they have. With `axis=None` they are flattened first."""
-    return _concat(axis, *arrays)
-
-
-@fused
-def _concat(axis: int | None, *arrays: ArrayLike) -> Array:
-    if not arrays:
+    if not len(arrays):
         raise GraphError("there are no arrays to join")
     parts = promoted(*arrays)
     if axis is None:
@@ -152,17 +154,14 @@ def _concat(axis: int | None, *arrays: ArrayLike) -> Array:
     return movement.concatenate.apply(tuple(parts), attributes)
 
 
+@fused
 def stack(arrays: Sequence[ArrayLike], /, *, axis: int = 0) -> Array:
     """Arrays of one shape, joined along a new axis."""
-    return _stack(axis, *arrays)
-
-
-@fused
-def _stack(axis: int, *arrays: ArrayLike) -> Array:
-    parts = promoted(*arrays) if arrays else []
+    parts = promoted(*arrays) if len(arrays) else []
     return concat([expand_dims(part, axis) for part in parts], axis=axis)
 
 
+@fused
 def roll(x: ArrayLike, /, shift: ShapeLike, *, axis: Axes = None) -> Array:
     """`x` moved along axes, or along its flat order. What leaves one end enters the other."""
     x = as_array(x)
@@ -181,6 +180,7 @@ def roll(x: ArrayLike, /, shift: ShapeLike, *, axis: Axes = None) -> Array:
     return copied(x) if result is x else result
 
 
+@layout_only
 def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     """A view for each position along an axis, without that axis."""
     x = as_array(x)
@@ -188,6 +188,7 @@ def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     return tuple(squeeze(narrow(x, axis, i, 1), axis) for i in range(x.shape[axis]))
 
 
+@layout_only
 def split(x: ArrayLike, indices_or_sections: ShapeLike, /, axis: int = 0) -> list[Array]:
     """Views of so many equal parts, or of the parts between the given indices, as in NumPy."""
     x = as_array(x)
@@ -214,6 +215,7 @@ def repeated(x: Array, counts: Sequence[Length], *, whole: bool) -> Array:
     return reshape(spread, [n * c for n, c in zip(x.shape, counts, strict=True)], copy=True)
 
 
+@fused
 def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:
     """Copies of the whole of `x`, so many along each of the last axes."""
     x, counts = as_array(x), as_shape(repetitions)

@@ -16,6 +16,7 @@ from mgrt.ops.arguments import (
     converted,
     copied,
     device_of,
+    fused,
     is_always,
     is_sequence,
     replaced,
@@ -24,7 +25,10 @@ from mgrt.ops.manipulation import broadcast_to, concat, flip, narrow
 from mgrt.ops.primitives import movement
 
 
-def pad(x: ArrayLike, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
+@fused
+def pad(
+    x: ArrayLike, pad_width: Any, mode: str = "constant", *, constant_values: ArrayLike = 0
+) -> Array:
     """`x` with a border: "constant", "edge", "reflect" (about the edge) or "wrap".
 
     `pad_width` and `constant_values` are each one value, one (before, after) pair, or a pair for

@@ -1,0 +1,302 @@
+# cython: boundscheck=False, wraparound=False
+"""Recipes: the second eager call with the same shapes skips all that the first one worked out.
+
+A recipe either launches the steps of a plan, or makes views. Programs stay symbolic, so dropping a
+recipe costs a plan and no compilation.
+"""
+
+cimport cython
+from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memset
+
+from mgrt._core cimport ordering
+from mgrt._core.call cimport Call, begin_call, end_call
+from mgrt._core.cpu cimport BRIEF_WORK
+from mgrt._core.dtypes cimport item_size
+from mgrt._core.env cimport settings
+from mgrt._core.layout cimport Span, overlap
+from mgrt._core.node cimport HOST, READ, WRITE, CompNode, External
+from mgrt._core.program cimport Plan, Program
+from mgrt._core.tensor cimport Tensor, copy_of, new_tensor, new_view
+from mgrt._core.trees cimport flatten, unflatten
+from mgrt._core.variants cimport Variants
+
+cdef enum:
+    MAX_RECIPES = 2048
+    MAX_RESULTS = 64
+
+
+cdef class RecipeBook:
+    """A hash table that starts afresh when it is full."""
+
+    def __cinit__(self):
+        self.recipes = []
+
+    cdef int add(self, Recipe recipe, const Signature* signature, object kept) except -1:
+        if signature.length > MAX_WORDS:
+            return 0
+        if len(self.recipes) >= MAX_RECIPES:
+            memset(self.buckets, 0, sizeof(self.buckets))
+            self.recipes = []
+        recipe.words.assign(signature.words, signature.words + signature.length)
+        recipe.kept = kept
+        self.recipes.append(recipe)
+        cdef size_t bucket = bucket_of(signature)
+        if self.buckets[bucket] != NULL:
+            recipe.next = <Recipe>self.buckets[bucket]
+        self.buckets[bucket] = <PyObject*>recipe
+
+
+cdef Recipe new_recipe(CompNode node):
+    cdef Recipe recipe = Recipe.__new__(Recipe)
+    recipe.node = node
+    return recipe
+
+
+@cython.final
+cdef class Recipe:
+    cdef object follow(self, Signature* signature):
+        if self.variants is None:
+            return _views(self, signature)
+        if self.plan is None or (not self.written.empty() and _writes_collide(self, signature)):
+            return _run_anew(self, signature)
+        cdef Tensor result
+        cdef int64_t[MAX_RESULTS] addresses
+        if self.structure is Ellipsis:
+            result = _new_result(self, 0)
+            _launch(self, signature, <int64_t*>&result.data)
+            return result
+        cdef list results = []
+        cdef size_t index
+        for index in range(self.results.size()):
+            result = _new_result(self, index)
+            addresses[index] = <int64_t>result.data
+            results.append(result)
+        _launch(self, signature, addresses)
+        return _returned(self.structure, tuple(results), signature.operands)
+
+    cdef object learn_program(self, Variants variants, tuple operands, uint64_t sizes, tuple shape):
+        cdef PyObject** given = PySequence_Fast_ITEMS(operands)
+        plan, results, as_given = _run(variants, self.node, given, len(operands))
+        cdef Program program = (<Plan>plan).program
+        cdef Tensor result
+        if shape is not None:
+            results = (results[0]._reshaped(shape),)
+        self.variants, self.structure = variants, program.structure
+        if as_given and _only_launches(program, sizes):
+            for result in results:
+                _add_result(self, result, -1, NULL)
+            _list_externals(self, program, operands + results)
+            if self.node is HOST and (<Plan>plan).nbytes == 0 and _is_brief(plan):
+                self.context = plan.new_context()
+            self.plan = plan
+        return _returned(self.structure, results, given)
+
+    cdef bint learn_views(self, Signature* signature, object result) except -1:
+        cdef list leaves = []
+        self.structure = flatten(result, leaves)
+        if not any([type(leaf) is Tensor for leaf in leaves]):
+            self.structure, self.value = None, result
+            return type(result) is not list
+        cdef int base
+        for leaf in leaves:
+            base = _base_of(leaf, signature)
+            if base < 0 or len(leaves) > MAX_RESULTS:
+                return False
+            if result is <object>signature.operands[base]:
+                self.structure = base
+            _add_result(self, leaf, base, signature)
+        return True
+
+
+cdef int _add_result(Recipe recipe, Tensor result, int base, const Signature* signature) except -1:
+    cdef int64_t offset = 0 if base < 0 else <int64_t>result.data - signature.values[base]
+    recipe.results.push_back(
+        Layout(result.code, result.rank, recipe.axes.size(), base, offset, result.writable)
+    )
+    cdef int index
+    for index in range(2 * result.rank):
+        recipe.axes.push_back(result.extents[index])
+
+
+cdef inline object _returned(object structure, tuple results, PyObject** operands):
+    if structure is Ellipsis:
+        return results[0]
+    if type(structure) is int:
+        return <object>operands[<Py_ssize_t>structure]
+    return None if structure is None else unflatten(structure, results)
+
+
+# Views
+
+
+cdef int _base_of(object leaf, const Signature* signature) noexcept:
+    """The one operand that `leaf` can be a view of, or -1."""
+    cdef int base = -1, index
+    for index in range(signature.count if type(leaf) is Tensor else 0):
+        if (<Tensor>signature.operands[index])._storage is (<Tensor>leaf)._storage:
+            if base >= 0:
+                return -1
+            base = index
+    return base
+
+
+cdef inline object _views(Recipe recipe, Signature* signature):
+    if recipe.structure is Ellipsis:
+        return _view(recipe, 0, signature)
+    if recipe.structure is None:
+        return recipe.value
+    views = tuple([_view(recipe, index, signature) for index in range(recipe.results.size())])
+    return _returned(recipe.structure, views, signature.operands)
+
+
+cdef inline Tensor _view(Recipe recipe, size_t index, const Signature* signature):
+    cdef const Layout* layout = &recipe.results[index]
+    cdef const int64_t* extents = recipe.axes.data() + layout.axes
+    cdef Tensor view = new_view(
+        <Tensor>signature.operands[layout.base],
+        <char*>signature.values[layout.base] + layout.offset,
+        layout.rank, extents, extents + layout.rank,
+    )
+    view.writable = layout.writable
+    return view
+
+
+# Programs
+
+
+cdef tuple run_program(Variants variants, CompNode node, tuple operands):
+    return _run(variants, node, PySequence_Fast_ITEMS(operands), len(operands))[1]
+
+
+cdef object _run_anew(Recipe recipe, Signature* signature):
+    cdef tuple ran = _run(recipe.variants, recipe.node, signature.operands, signature.count)
+    return _returned((<Plan>ran[0]).program.structure, <tuple>ran[1], signature.operands)
+
+
+cdef tuple _run(Variants variants, CompNode node, PyObject** operands, Py_ssize_t count):
+    """The plan, the results, and whether the plan is for the operands as they were given.
+
+    It is not if one shares memory with another that is written, and so is read from a copy.
+    """
+    cdef Call call = begin_call()
+    cdef Plan plan
+    cdef list separate
+    cdef Py_ssize_t written, other
+    try:
+        call.read(operands, count, None, node, True)
+        call.has_tensors = True  # even a function of numbers alone gives Tensors
+        plan = variants.plan_for(call)
+        for written in plan.program.written:
+            for other in range(count if written < count else 0):
+                if other != written and overlap(
+                    &call.arguments[written].span, &call.arguments[other].span
+                ):
+                    separate = [<object>operands[index] for index in range(count)]
+                    separate[other] = copy_of(<Tensor?>separate[other])
+                    ran = _run(variants, node, PySequence_Fast_ITEMS(separate), count)
+                    return ran[0], ran[1], False
+        return plan, call.run(plan, None), True
+    finally:
+        end_call(call)
+
+
+cdef bint _only_launches(Program program, uint64_t sizes) except -1:
+    """Whether a run is one launch on its operands, with one plan for every call of the recipe."""
+    cdef int index
+    for index, spec in enumerate(program.specs):
+        if spec.size in program.used_symbols and not sizes >> index & 1:
+            return False
+    return program.script is None and not program.state and len(program.results) <= MAX_RESULTS
+
+
+cdef bint _is_brief(Plan plan) noexcept:
+    cdef double work = 0
+    for form in plan.program.step_forms:
+        work += plan.sizes[form.sizes + 1]
+    return not plan.program.step_forms.empty() and work < <int>BRIEF_WORK
+
+
+cdef int _list_externals(Recipe recipe, Program program, tuple arrays) except -1:
+    cdef size_t index
+    cdef int64_t nbytes
+    cdef int access
+    for index in range(<size_t>len(arrays)):
+        array, nbytes, access = arrays[index], 0, WRITE
+        if type(array) is Tensor:
+            nbytes = (<Tensor>array).count * item_size((<Tensor>array).code)
+        if index < program.writes.size():
+            access = READ | WRITE if program.writes[index] else READ
+        recipe.externals.push_back(External(0, nbytes, access, nbytes and recipe.node.host_memory))
+    recipe.written = program.written
+
+
+cdef inline Tensor _new_result(Recipe recipe, size_t index):
+    cdef const Layout* layout = &recipe.results[index]
+    return new_tensor(recipe.node, layout.code, layout.rank, recipe.axes.data() + layout.axes)
+
+
+cdef inline Span _span(const Signature* signature, int index) noexcept:
+    if type(<object>signature.operands[index]) is Tensor:
+        return (<Tensor>signature.operands[index]).span()
+    return Span(NULL, NULL, False)
+
+
+cdef bint _writes_collide(Recipe recipe, const Signature* signature) noexcept:
+    cdef Span target, other
+    cdef int written, index
+    for written in recipe.written:
+        target = _span(signature, written)
+        for index in range(signature.count):
+            if index != written:
+                other = _span(signature, index)
+                if overlap(&target, &other):
+                    return True
+    return False
+
+
+cdef inline void _fill(
+    External* externals, int count, const Signature* signature, const int64_t* results
+) noexcept:
+    cdef int index
+    for index in range(count):
+        if index < signature.count:
+            externals[index].value = signature.values[index]
+        else:
+            externals[index].value = results[index - signature.count]
+
+
+cdef inline int _launch(
+    Recipe recipe, const Signature* signature, const int64_t* results
+) except -1:
+    if recipe.context is None or settings.observing or not ordering.is_idle():
+        return _launch_in_turn(recipe, signature, results)
+    # It keeps the GIL, so no other run can come between.
+    _fill(recipe.externals.data(), recipe.externals.size(), signature, results)
+    return recipe.context.launcher.run(
+        recipe.externals.data(), recipe.externals.size(), recipe.plan.program
+    )
+
+
+cdef int _launch_in_turn(
+    Recipe recipe, const Signature* signature, const int64_t* results
+) except -1:
+    """Launch once no earlier run conflicts, with nothing that another thread could share."""
+    cdef External[MAX_SIGNED + MAX_RESULTS] externals
+    cdef Span[MAX_SIGNED] spans
+    cdef int index
+    for index in range(<int>recipe.externals.size()):
+        externals[index] = recipe.externals[index]
+    _fill(externals, recipe.externals.size(), signature, results)
+    for index in range(signature.count):
+        spans[index] = _span(signature, index)
+        spans[index].written = externals[index].access & WRITE != 0
+    cdef ordering.Claim claim
+    claim.spans, claim.count, claim.writes = &spans[0], signature.count, not recipe.written.empty()
+    ordering.enter(&claim)
+    try:
+        recipe.plan.program.run(recipe.plan, externals)
+    finally:
+        ordering.leave(&claim)
