@@ -108,7 +108,7 @@ cdef class QueueLauncher(Launcher):
             try:
                 self.observe(self.status, program)
             finally:
-                self.node.drain()
+                self.worker.finish_regardless()
         else:
             self.worker.run(self.steps, self.step_count, self.status)
         self.raise_failed_check(program)

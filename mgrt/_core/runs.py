@@ -51,8 +51,9 @@ class Run:
     @property
     def error(self) -> BaseException | None:
         """Wait, and give what went wrong, if anything did."""
+        error = self.progress.join()
         self.progress.reported = True
-        return self.progress.join()
+        return error
 
     def wait(self) -> Run:
         """Wait for this run alone, and raise its error if it has one."""
@@ -76,20 +77,23 @@ class Pending:
 
     def add(self, run: Run) -> None:
         with self._lock:
-            while self._running and self._running[0].outcome.done():
-                self._retire(self._running.popleft())
+            self._retire_ended()
             self._running.append(run.progress)
 
     def wait(self) -> None:
         with self._lock:
-            running, self._running = self._running, deque()
-        for progress in running:
-            self._retire(progress)
-        failed, self._failed = self._failed, None
+            running = list(self._running)
+        for progress in running:  # they stay listed, as Ctrl-C may end this
+            progress.join()
+        with self._lock:
+            self._retire_ended()
+            failed, self._failed = self._failed, None
         if failed is not None and not failed.reported:
             assert failed.error is not None
             raise failed.error
 
-    def _retire(self, progress: Progress) -> None:
-        if progress.join() is not None and (self._failed is None or self._failed.reported):
-            self._failed = progress
+    def _retire_ended(self) -> None:
+        while self._running and self._running[0].outcome.done():
+            progress = self._running.popleft()
+            if progress.join() is not None and (self._failed is None or self._failed.reported):
+                self._failed = progress

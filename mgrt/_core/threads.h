@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <ctime>
 
 #include <pthread.h>
 #include <sched.h>
@@ -52,6 +53,14 @@ class Monitor {
     void lock() { pthread_mutex_lock(&mutex); }
     void unlock() { pthread_mutex_unlock(&mutex); }
     void wait() { pthread_cond_wait(&changed, &mutex); }
+    void wait_for(int64_t nanoseconds) {
+        timespec end;
+        clock_gettime(CLOCK_REALTIME, &end);
+        nanoseconds += end.tv_nsec;
+        end.tv_sec += nanoseconds / 1'000'000'000;
+        end.tv_nsec = nanoseconds % 1'000'000'000;
+        pthread_cond_timedwait(&changed, &mutex, &end);
+    }
     void notify_all() { pthread_cond_broadcast(&changed); }
     void reset() { *this = Monitor(); }
 };

@@ -22,7 +22,10 @@ cdef class Worker:
 
     cdef int64_t latest(self) noexcept
     cdef bint has_finished(self, int64_t batch) noexcept
+    # A signal's handler may end the wait with an exception; the work goes on.
     cdef int finish(self, int64_t batch) except -1
+    # Waits for all, whatever happens: for work that uses memory which only the caller keeps alive.
+    cdef int finish_regardless(self) except -1
 
 
 # The one worker with this name. With zero `threads` the shared pool helps it, else its own.

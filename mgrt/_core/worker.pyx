@@ -1,6 +1,7 @@
 """The thread behind an asynchronous CPU node. It needs the GIL only for host callbacks."""
 
 cimport cython
+from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t, uintptr_t
 from libcpp.atomic cimport atomic
 from libcpp.deque cimport deque
@@ -20,6 +21,7 @@ cdef extern from "threads.h" namespace "mgrt" nogil:
         void lock()
         void unlock()
         void wait()
+        void wait_for(int64_t nanoseconds)
         void notify_all()
         void reset()
 
@@ -30,6 +32,7 @@ cdef extern from "threads.h" namespace "mgrt" nogil:
     const int64_t SPIN_NANOSECONDS
 
 cdef int64_t MOST_QUEUED = 1 << 14  # batches; a caller that gets further ahead waits
+cdef int64_t NANOSECONDS_BETWEEN_SIGNALS = 20_000_000
 cdef Status NO_FAILURE
 
 cdef cppclass Batch:
@@ -56,9 +59,10 @@ cdef dict workers = {}
 cdef class Worker:
     cdef int submit(self, const Step* steps, int count, const Status* status) except -1:
         cdef Queue* queue = <Queue*>self.queue
-        _push(self, steps, count, status, settings.flush_denormals)
+        # First, so that an interrupted call has queued nothing.
         if not self.has_finished(self.latest() - MOST_QUEUED) and not _is_own_thread(queue):
             self.finish(self.latest() - MOST_QUEUED // 2)
+        _push(self, steps, count, status, settings.flush_denormals)
 
     cdef int post(self, Action action, int64_t first, int64_t second=0, int64_t third=0) except -1:
         cdef int64_t[3] arguments = [first, second, third]
@@ -67,10 +71,10 @@ cdef class Worker:
 
     cdef int run(self, const Step* steps, int count, const Status* status) except -1:
         cdef Queue* queue = <Queue*>self.queue
-        if not self.has_finished(self.latest()):
-            _refuse_own_thread(self)  # before anything is queued that nobody would wait for
+        self.finish(self.latest())  # which may raise, so before anything is queued
+        if not self.has_finished(self.latest()):  # another thread has queued more
             self.submit(steps, count, status)
-            return self.finish(self.latest())
+            return self.finish_regardless()
         queue.monitor.lock()
         queue.lent = True
         queue.submitted.fetch_add(1)
@@ -90,25 +94,34 @@ cdef class Worker:
         return (<Queue*>self.queue).finished.load() >= batch
 
     cdef int finish(self, int64_t batch) except -1:
-        cdef Queue* queue = <Queue*>self.queue
-        if self.has_finished(batch):
-            return 0
-        _refuse_own_thread(self)
-        with nogil:
-            _spin_until(&queue.finished, batch)
-            queue.monitor.lock()
-            while queue.finished.load() < batch:
-                queue.monitor.wait()
-            queue.monitor.unlock()
+        while not _await(self, batch):
+            PyErr_CheckSignals()
+
+    cdef int finish_regardless(self) except -1:
+        cdef int64_t batch = self.latest()
+        while not _await(self, batch):
+            pass
+
+
+cdef bint _await(Worker worker, int64_t batch) except -1:
+    """Whether the batch has finished, after a short wait."""
+    cdef Queue* queue = <Queue*>worker.queue
+    if worker.has_finished(batch):
+        return True
+    if _is_own_thread(queue):
+        raise DeviceError(f"a callback on {worker.name} cannot wait for {worker.name}")
+    cdef int64_t deadline = nanoseconds() + NANOSECONDS_BETWEEN_SIGNALS
+    with nogil:
+        _spin_until(&queue.finished, batch)
+        queue.monitor.lock()
+        while queue.finished.load() < batch and nanoseconds() < deadline:
+            queue.monitor.wait_for(NANOSECONDS_BETWEEN_SIGNALS)
+        queue.monitor.unlock()
+    return worker.has_finished(batch)
 
 
 cdef inline bint _is_own_thread(Queue* queue) noexcept:
     return queue.thread.load() == thread_identity()
-
-
-cdef int _refuse_own_thread(Worker worker) except -1:
-    if _is_own_thread(<Queue*>worker.queue):
-        raise DeviceError(f"a callback on {worker.name} cannot wait for {worker.name}")
 
 
 cdef int _push(
@@ -195,7 +208,7 @@ def _finish_all() -> None:
     cdef Worker worker
     for worker in list(workers.values()):
         if not _is_own_thread(<Queue*>worker.queue):
-            worker.finish(worker.latest())
+            worker.finish_regardless()
 
 
 def _forget_threads() -> None:
