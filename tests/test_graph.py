@@ -98,6 +98,35 @@ def test_a_deep_graph_is_built_and_freed_without_recursion():
     assert alive() is None
 
 
+def test_an_operator_is_two_objects_for_the_collector():
+    graph = mgrt.Graph()
+    x, weights = graph.input("x", ("batch", 2), F32), graph.lift(np.eye(2, dtype=F32))
+    gc.collect()
+    before = len(gc.get_objects())
+    for _ in range(1000):
+        x = mgrt.tanh(x @ weights) + 1
+    assert len(gc.get_objects()) - before < 2.1 * 3000
+
+
+def test_a_graph_whose_tags_refer_to_it_is_freed():
+    graph, tag = mgrt.Graph(), []
+    with graph.tracker(tag):
+        y = graph.input("x", (2,), F32) + 1
+    tag += graph, y, y.op.inputs, y.op.outputs
+    alive = weakref.ref(graph)
+    del graph, tag, y
+    gc.collect()
+    assert alive() is None
+
+
+def test_operators_whose_hashes_collide_stay_apart():
+    graph = mgrt.Graph()
+    xs = [graph.input(f"x{n}", (), F32) for n in range(70)]
+    for _ in range(2):
+        assert all((a - b).op.inputs == (a.value, b.value) for a in xs for b in xs)
+        assert len(graph.operators) == 70 + 70 * 70
+
+
 def test_options_are_validated(graph):
     graph.options.opt_level = 0
     assert (graph.options.opt_level, mgrt.Graph().options.opt_level) == (0, 2)

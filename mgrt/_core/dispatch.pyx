@@ -15,7 +15,7 @@ import numpy as np
 from mgrt._core.array cimport current_graph
 from mgrt._core.bindings cimport Binding
 from mgrt._core.executable cimport Executable
-from mgrt._core.graph cimport typed_key
+from mgrt._core.keys cimport typed_key
 from mgrt._core.tensor cimport Tensor
 from mgrt._core.trees cimport flatten, unflatten
 from mgrt._core.var cimport graph_of

@@ -1,7 +1,10 @@
 # The graph proper: immutable values in single-assignment form. Users hold `var.Var` handles.
 #
 # An operator and its outputs refer to each other, so only the cycle collector frees them, one at
-# a time. That is why freeing a long chain does not recurse.
+# a time. That is why freeing a long chain does not recurse. The collector also visits them all
+# several times while a large graph grows, so most operators are two objects and own no tuple.
+
+cimport cython
 
 from mgrt._core.guards cimport SizeContext
 
@@ -33,16 +36,21 @@ cdef class Block:
     cdef readonly tuple results       # of Value; set when the block is closed
     cdef readonly list operators      # in insertion order
     cdef readonly dict overwritten    # id -> (Var, earlier Value), for outer Vars written in it
-    cdef dict inserted                # its operators, by what makes two of them equal
+    cdef dict inserted                # its operators, by a hash of what makes two of them equal
     cdef bint entered
 
 
+@cython.final
 cdef class Operator:
     cdef readonly long id             # ascending in insertion order, so inputs come first
     cdef readonly object primitive
-    cdef readonly tuple inputs        # of Value
+    cdef Value left, right            # its inputs, if it has one or two
+    cdef tuple all_inputs             # otherwise
     cdef readonly tuple attributes    # hashable; a size among them is an int or an Expr
-    cdef readonly tuple outputs       # of Value
+    cdef int operand_count            # an equal operator has the primitive, so many of the inputs,
+    cdef object detail                # and this, which stands for the attributes
+    cdef Value output                 # if it has just one
+    cdef tuple all_outputs            # otherwise
     cdef readonly Graph graph
     cdef readonly Block block         # None at the top level, and for every input and constant
     cdef readonly tuple assumptions   # Dims taken to be at least 0 for want of hints
@@ -61,7 +69,7 @@ cdef class Graph:
     cdef public Operator replaying    # the operator whose source line and scope new ones take
     cdef public object on_insert      # None, or called with each top-level operator; may refuse it
     cdef public bint finished         # its trace is over, so its Vars are of no more use
-    cdef dict inserted
+    cdef dict inserted                # as in a Block, and constants by their `Constant`
     cdef dict scopes                  # thread id -> Scope, for the threads that are in one
     cdef dict literals                # (number, dtype) -> Value
     cdef long next_id
@@ -71,17 +79,16 @@ cdef class Graph:
     # Returns the outputs of an equal operator if there is one; a bad shape raises GraphError.
     cpdef tuple insert(self, object primitive, tuple inputs, tuple attributes)
 
-    cdef Operator check(self, tuple key, object primitive, tuple inputs, tuple attributes)
+    cdef Operator check(self, object primitive, tuple inputs, tuple attributes)
     cdef Scope scope(self)
 
     # The parts of `insert`, for callers that know the result's type: a list of (dims, dtype).
-    cdef Operator find(self, tuple key)
+    cdef Operator find(self, object primitive, tuple inputs, object detail)
     cdef Operator append(
-        self, tuple key, object primitive, tuple inputs, tuple attributes, list types, Block block
+        self, object primitive, tuple inputs, tuple attributes, list types, Block block
     )
+    cdef int share(self, Operator op, tuple inputs, object detail) except -1  # lets `find` find it
+
     cpdef int check_visible(self, Value value) except -1
     cpdef Value add_constant(self, object constant)
     cdef Value literal(self, object number, object dtype)
-
-
-cpdef object typed_key(object item)

@@ -66,14 +66,20 @@ class Operator:
 
     id: Final[int]
     primitive: Final[Any]
-    inputs: Final[tuple[Any, ...]]
     attributes: Final[tuple[Any, ...]]
-    outputs: Final[tuple[Any, ...]]
     graph: Final[Graph]
     block: Final[Block]
     assumptions: Final[tuple[Any, ...]]
     dependencies: Final[tuple[Any, ...]]
     scope: Final[Scope]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        """The values that it reads."""
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        """The values that it computes."""
 
     @property
     def priority(self) -> int:
@@ -146,6 +152,9 @@ class Graph:
     ) -> Operator:
         """Inserts an operator that is never merged with an equal one."""
 
+    def pending(self, primitive) -> Operator:
+        """Stands for an operator that could not be inserted, with the id that it would have."""
+
     def check_visible(self, value: Value) -> int: ...
     def add_input(self, dims: tuple[Any, ...], dtype) -> Value:
         """A value that comes from outside at each run."""
@@ -206,20 +215,8 @@ class Graph:
     def tracing(self, block: Block | None = None):
         """Makes operations on this thread insert here, into `block` if one is given."""
 
-def located(message: str, source: Operator | None = None) -> str:
-    """`message` with the source line and tags of an operator, or of the user's code now running."""
-
-def attach_origin(error: Exception, op: Operator) -> Exception:
-    """`error`, which from now on names `op` in its message and its attributes.
-
-    An error that already has an operator keeps it, as that is the nearer to the cause.
-    """
-
 def blame(primitive, error: GraphError, graph: Graph | None = None) -> GraphError:
     """An error from a shape rule, with the primitive's name, the source line and the tags."""
-
-def typed_key(item: object) -> Any:
-    """A key under which 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN equals itself."""
 
 def symbols_in(item: object) -> set[Any]:
     """The symbols in a Dim, an Operator or a Block, or in tuples and lists of them."""

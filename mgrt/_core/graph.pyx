@@ -1,11 +1,9 @@
 """Graphs of operators over immutable values, checked and de-duplicated as they are inserted."""
 
-from cpython.object cimport PyObject
+cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
-from cpython.ref cimport Py_XDECREF, Py_XINCREF
 
 import operator
-import os
 from bisect import bisect_right
 from contextlib import contextmanager
 from itertools import count
@@ -15,23 +13,15 @@ import numpy as np
 
 from mgrt._core.array cimport current_graph, swap_current_graph
 from mgrt._core.guards cimport SizeContext
+from mgrt._core.keys cimport typed_key
+from mgrt._core.provenance cimport location_of, users_code
 from mgrt._core.sizes cimport Expr
 
 from mgrt._core import errors, hooks
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import TraceError
+from mgrt._core.provenance import attach_origin, attach_tags, located
 
-cdef extern from "Python.h":
-    ctypedef struct PyFrameObject
-    ctypedef struct PyCodeObject:
-        PyObject* co_filename
-    PyFrameObject* PyEval_GetFrame()
-    PyFrameObject* PyFrame_GetBack(PyFrameObject*)
-    PyCodeObject* PyFrame_GetCode(PyFrameObject*)
-    int PyFrame_GetLasti(PyFrameObject*)
-    int PyCode_Addr2Line(PyCodeObject*, int)
-
-cdef str PACKAGE_FOLDER = os.path.dirname(os.path.dirname(errors.__file__)) + os.sep
 # Constants of up to this many bytes are compared by value.
 cdef Py_ssize_t SMALL_CONSTANT = 64
 cdef object graph_ids = count()
@@ -99,7 +89,7 @@ cdef class Value:
         """The name that it was given, or one made from its operator's."""
         if self.given_name is not None:
             return self.given_name
-        return self.op.name if len(self.op.outputs) == 1 else f"{self.op.name}.{self.index}"
+        return self.op.name if self.op.output is self else f"{self.op.name}.{self.index}"
 
     @name.setter
     def name(self, str name not None):
@@ -134,8 +124,21 @@ cdef Scope _nested(Scope outer, Scope inner):
     )
 
 
+@cython.final
 cdef class Operator:
     """One use of a primitive."""
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        """The values that it reads."""
+        if self.all_inputs is not None:
+            return self.all_inputs
+        return (self.left,) if self.right is None else (self.left, self.right)
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        """The values that it computes."""
+        return (self.output,) if self.all_outputs is None else self.all_outputs
 
     @property
     def priority(self) -> int:
@@ -160,14 +163,11 @@ cdef class Operator:
     @property
     def location(self) -> str | None:
         """The "file:line" of the user's code that inserted it."""
-        if self.code is None or type(self.code) is str:
-            return self.code
-        line = PyCode_Addr2Line(<PyCodeObject*>self.code, self.instruction)
-        return f"{self.code.co_filename}:{line}"
+        return location_of(self.code, self.instruction)
 
     def describe(self) -> str:
         """Its name, source line and tags, for a message."""
-        return self.name + _provenance(self)
+        return located(self.name, self)
 
     def to_json(self) -> str:
         """It as JSON, in the form that `Graph.to_json` gives operators."""
@@ -178,23 +178,26 @@ cdef class Operator:
         return f"{self.name}({', '.join(arguments)})"
 
 
-cdef int _locate(Operator op) except -1:
-    """Notes the innermost frame outside this package. Its line is worked out only if asked for."""
-    cdef PyFrameObject* frame = PyEval_GetFrame()
-    cdef PyFrameObject* caller
-    cdef PyCodeObject* code
-    Py_XINCREF(<PyObject*>frame)
-    while frame != NULL:
-        code = PyFrame_GetCode(frame)
-        caller = NULL
-        if (<str>code.co_filename).startswith(PACKAGE_FOLDER):
-            caller = PyFrame_GetBack(frame)
-        else:
-            op.code, op.instruction = <object>code, PyFrame_GetLasti(frame)
-        Py_XDECREF(<PyObject*>code)
-        Py_XDECREF(<PyObject*>frame)
-        frame = caller
-    return 0
+cdef bint _is_use(Operator op, object primitive, tuple inputs, object detail) except -1:
+    if op.primitive is not primitive or op.operand_count != len(inputs) or op.detail != detail:
+        return False
+    if op.all_inputs is not None:
+        return op.all_inputs[: len(inputs)] == inputs
+    return not inputs or (inputs[0] is op.left and (len(inputs) == 1 or inputs[1] is op.right))
+
+
+cdef Py_hash_t _place(dict table, object primitive, tuple inputs, object detail) except? -1:
+    """The key under which a table has this operator, or else the one under which to put it."""
+    cdef size_t key = <size_t><void*>primitive >> 4
+    for value in inputs:
+        key = 31 * key + (<Value>value).id
+    if detail is not None:
+        key += <size_t>hash(detail)
+    while (op := table.get(<Py_hash_t>key)) is not None:
+        if _is_use(<Operator>op, primitive, inputs, detail):
+            break
+        key = 5 * key + 1
+    return <Py_hash_t>key
 
 
 cdef int _stamp(Operator op, Graph graph) except -1:
@@ -206,65 +209,22 @@ cdef int _stamp(Operator op, Graph graph) except -1:
     else:
         op.scope = _nested(op.scope, source.scope)
     if source is None:
-        return _locate(op)
-    op.code, op.instruction = source.code, source.instruction
+        op.code = users_code(&op.instruction)
+    else:
+        op.code, op.instruction = source.code, source.instruction
     return 0
 
 
 cdef Operator _pending(Graph graph, object primitive):
-    """Stands for an operator that could not be inserted. Its id is the one that it would have."""
     cdef Operator op = Operator.__new__(Operator)
     op.primitive, op.graph, op.scope = primitive, graph, NO_SCOPE
-    op.inputs = op.attributes = op.outputs = op.assumptions = op.dependencies = ()
+    op.all_inputs = op.attributes = op.all_outputs = op.assumptions = op.dependencies = ()
     if graph is None:
-        _locate(op)
+        op.code = users_code(&op.instruction)
     else:
         op.id = graph.next_id
         _stamp(op, graph)
     return op
-
-
-cdef str _tags(tuple trackers):
-    return " > ".join([repr(tag) for tag in trackers])
-
-
-cdef str _provenance(Operator op):
-    cdef list parts = [] if op.code is None else [f"at {op.location}"]
-    cdef Operator forward = op.scope.forward
-    if op.scope.trackers:
-        parts.append(f"in {_tags(op.scope.trackers)}")
-    if forward is not None:
-        tags = f" in {_tags(forward.trackers)}" if forward.trackers else ""
-        parts.append(f"in the gradient of {forward.name}{tags}")
-    return f" ({', '.join(parts)})" if parts else ""
-
-
-def located(message: str, Operator source=None) -> str:
-    """`message` with the source line and tags of an operator, or of the user's code now running."""
-    return message + _provenance(source or _pending(current_graph(), None))
-
-
-def attach_origin(error: Exception, Operator op not None) -> Exception:
-    """`error`, which from now on names `op` in its message and its attributes.
-
-    An error that already has an operator keeps it, as that is the nearer to the cause.
-    """
-    if getattr(error, "operator", None) is None:
-        error.operator, error.trackers = op, op.trackers
-        error.forward_trackers = () if op.forward is None else op.forward.trackers
-        provenance = _provenance(op)
-        if len(error.args) == 1 and isinstance(error.args[0], str):
-            if not error.args[0].endswith(provenance):
-                error.args = (error.args[0] + provenance,)
-    return error
-
-
-cdef int _tag(object error, Scope scope) except -1:
-    if scope.trackers and not getattr(error, "trackers", ()):
-        error.trackers, tags = scope.trackers, f"in {_tags(scope.trackers)}"
-        if len(error.args) == 1 and tags not in str(error):
-            error.args = (f"{error} ({tags})",)
-    return 0
 
 
 def blame(primitive, error: GraphError, Graph graph=None) -> GraphError:
@@ -272,21 +232,6 @@ def blame(primitive, error: GraphError, Graph graph=None) -> GraphError:
     blamed = type(error)(f"{primitive.name}: {error}")
     blamed.__dict__.update(error.__dict__)
     return attach_origin(blamed, _pending(graph or current_graph(), primitive))
-
-
-cpdef object typed_key(object item):
-    """A key under which 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN equals itself."""
-    if type(item) is int or type(item) is str:
-        return item
-    if isinstance(item, tuple):
-        return (type(item), *[typed_key(each) for each in item])
-    if isinstance(item, (float, np.floating)):
-        return type(item), repr(item)
-    if type(item) is frozenset:
-        return frozenset([typed_key(each) for each in item])
-    if hasattr(type(item), "__dataclass_fields__"):
-        return item, *[type(getattr(item, name, None)) for name in item.__dataclass_fields__]
-    return type(item), item
 
 
 def symbols_in(item: object) -> set:
@@ -367,6 +312,18 @@ cdef Value _value_of(object var):
     return value
 
 
+cdef Value _new_value(Operator op, int index, object dims_and_dtype):
+    cdef Value value = Value.__new__(Value)
+    value.op, value.id, value.index = op, op.id + index, index
+    value.dims, value.dtype = dims_and_dtype
+    return value
+
+
+cdef tuple _shared(tuple dims, tuple inputs):
+    """`dims`, as the very tuple of the first input if that is equal: one object less to collect."""
+    return (<Value>inputs[0]).dims if inputs and (<Value>inputs[0]).dims == dims else dims
+
+
 cdef int _claim_assumptions(Operator op, SizeContext sizes) except -1:
     op.assumptions = tuple(dict.fromkeys([*op.assumptions, *sizes.assumptions]))
     sizes.assumptions.clear()
@@ -386,10 +343,11 @@ cdef class Graph:
         """The outputs of `primitive` on `inputs`."""
         for value in inputs:
             self.check_visible(<Value?>value)
-        cdef tuple key = (primitive, inputs, typed_key(attributes) if attributes else None)
-        cdef Operator op = self.find(key)
+        detail = typed_key(attributes) if attributes else None
+        cdef Operator op = self.find(primitive, inputs, detail)
         if op is None:
-            op = self.check(key, primitive, inputs, attributes)
+            op = self.check(primitive, inputs, attributes)
+            self.share(op, inputs, detail)
         elif self.sizes.assumptions:
             _claim_assumptions(op, self.sizes)
         return op.outputs
@@ -398,53 +356,62 @@ cdef class Graph:
         """Inserts an operator that is never merged with an equal one."""
         for value in inputs:
             self.check_visible(<Value?>value)
-        return self.check(None, primitive, inputs, attributes)
+        return self.check(primitive, inputs, attributes)
 
-    cdef Operator check(self, tuple key, object primitive, tuple inputs, tuple attributes):
+    def pending(self, primitive) -> Operator:
+        """Stands for an operator that could not be inserted, with the id that it would have."""
+        return _pending(self, primitive)
+
+    cdef Operator check(self, object primitive, tuple inputs, tuple attributes):
         try:
             types = primitive.infer(self.sizes, *inputs, *attributes)
         except GraphError as error:
             self.sizes.assumptions.clear()
             raise blame(primitive, error, self) from None
         types = [
-            (self.sizes.settle(tuple(dims)), dtype)
+            (_shared(self.sizes.settle(tuple(dims)), inputs), dtype)
             for dims, dtype in (types if type(types) is list else (types,))
         ]
-        return self.append(key, primitive, inputs, attributes, types, self.block)
+        return self.append(primitive, inputs, attributes, types, self.block)
 
-    cdef Operator find(self, tuple key):
+    cdef Operator find(self, object primitive, tuple inputs, object detail):
         cdef Block block = self.block
-        while block is not None:
-            found = block.inserted.get(key)
-            if found is not None:
+        cdef dict table
+        while True:
+            table = self.inserted if block is None else block.inserted
+            found = table.get(_place(table, primitive, inputs, detail))
+            if found is not None or block is None:
                 return <Operator>found
             block = block.parent
-        return <Operator>self.inserted.get(key)
+
+    cdef int share(self, Operator op, tuple inputs, object detail) except -1:
+        cdef dict table = self.inserted if op.block is None else op.block.inserted
+        op.operand_count, op.detail = len(inputs), detail
+        table[_place(table, op.primitive, inputs, detail)] = op
+        return 0
 
     cdef Operator append(
-        self, tuple key, object primitive, tuple inputs, tuple attributes, list types, Block block
+        self, object primitive, tuple inputs, tuple attributes, list types, Block block
     ):
         cdef Operator op = Operator.__new__(Operator)
-        cdef Value value
-        cdef list outputs = []
         op.id, op.graph, op.block = self.next_id, self, block
         op.assumptions = op.dependencies = ()
-        op.primitive, op.inputs, op.attributes = primitive, inputs, attributes
-        for dims, dtype in types:
-            value = Value.__new__(Value)
-            value.id, value.index = op.id + len(outputs), len(outputs)
-            value.op, value.dims, value.dtype = op, dims, dtype
-            outputs.append(value)
-        op.outputs = tuple(outputs)
-        self.next_id += max(len(outputs), 1)
+        op.primitive, op.attributes = primitive, attributes
+        if 1 <= len(inputs) <= 2:
+            op.left, op.right = inputs[0], inputs[1] if len(inputs) == 2 else None
+        else:
+            op.all_inputs = inputs
+        if len(types) == 1:
+            op.output = _new_value(op, 0, types[0])
+        else:
+            op.all_outputs = tuple([_new_value(op, at, types[at]) for at in range(len(types))])
+        self.next_id += max(len(types), 1)
         _stamp(op, self)
         if self.sizes.assumptions and primitive.infer is not None:  # a leaf is never replayed
             _claim_assumptions(op, self.sizes)
         if self.on_insert is not None and block is None:
             self.on_insert(op)
         (self.operators if block is None else block.operators).append(op)
-        if key is not None:
-            (self.inserted if block is None else block.inserted)[key] = op
         return op
 
     cpdef int check_visible(self, Value value) except -1:
@@ -465,26 +432,27 @@ cdef class Graph:
     def add_input(self, dims: tuple, dtype) -> Value:
         """A value that comes from outside at each run."""
         types = [(tuple(dims), np.dtype(dtype))]
-        return self.append(None, primitives["input"], (), (), types, None).outputs[0]
+        return self.append(primitives["input"], (), (), types, None).output
 
     def restore(
         self, primitive, inputs: tuple, attributes: tuple, types: list, assumptions: tuple,
         location: str | None, Scope scope not None,
     ) -> Operator:
         """Appends an operator as a file describes it. It is checked only when it is replayed."""
-        cdef Operator op = self.append(None, primitive, inputs, attributes, types, self.block)
+        cdef Operator op = self.append(primitive, inputs, attributes, types, self.block)
         op.assumptions, op.code, op.scope = assumptions, location, scope
         return op
 
     cpdef Value add_constant(self, object constant):
         """The value of a `Constant`."""
         cdef Constant known = <Constant?>constant
-        cdef tuple key = (known,)
-        cdef Operator op = self.inserted.get(key)
+        cdef Operator op = self.inserted.get(known)
         if op is None:
             types = [(known.array.shape, known.array.dtype)]
-            op = self.append(key, primitives["constant"], (), key, types, None)
-        return op.outputs[0]
+            op = self.inserted[known] = self.append(
+                primitives["constant"], (), (known,), types, None
+            )
+        return op.output
 
     cdef Value literal(self, object number, object dtype):
         # Zeros of either sign are equal, and a NaN is not equal to itself.
@@ -526,7 +494,8 @@ cdef class Graph:
         try:
             yield self
         except errors.Error as error:
-            _tag(error, self.scope())  # it may have been raised before there was an operator
+            # It may have been raised before there was an operator.
+            attach_tags(error, self.scope().trackers)
             raise
         finally:
             if outer is NO_SCOPE:

@@ -10,8 +10,9 @@ import numpy as np
 
 from mgrt._core.array cimport current_graph
 from mgrt._core.container cimport run_elementwise, run_operator
-from mgrt._core.graph cimport Block, Graph, Operator, Value, typed_key
+from mgrt._core.graph cimport Block, Graph, Operator, Value
 from mgrt._core.guards cimport Size, SizeContext, as_dim
+from mgrt._core.keys cimport typed_key
 from mgrt._core.tensor cimport Tensor, as_tensor
 from mgrt._core.var cimport Var, as_var, converted, graph_of, new_var, new_view
 from mgrt._core.vectorcall cimport call_by_vector, enable_vectorcall, positional_count
@@ -97,7 +98,8 @@ cdef class Primitive:
     def apply(self, tuple operands not None, tuple attributes=()):
         """Inserts it into the operands' graph, or runs it at once if they have none."""
         cdef list sizes = []
-        attributes = _with_dims(attributes, sizes)
+        if attributes:
+            attributes = _with_dims(attributes, sizes)
         cdef Graph graph = graph_of((*operands, *sizes) if sizes else operands)
         if graph is None:
             return self.run(operands, attributes)
@@ -235,11 +237,11 @@ cdef class Elementwise(Primitive):
                 dims, other = other, dims
             if other is not dims and other != dims[len(dims) - len(other):]:
                 return graph.insert(self, inputs, ())[0]
-        cdef tuple key = (self, inputs, None)
-        cdef Operator op = graph.find(key)
+        cdef Operator op = graph.find(self, inputs, None)
         if op is None:
-            op = graph.append(key, self, inputs, (), [(dims, dtype)], graph.block)
-        return op.outputs[0]
+            op = graph.append(self, inputs, (), [(dims, dtype)], graph.block)
+            graph.share(op, inputs, None)
+        return op.output
 
 
 def _named(name: str) -> Primitive:
@@ -302,8 +304,8 @@ cdef class Composite(Primitive):
         cdef tuple inputs = _values(vars)
         for value in inputs:
             graph.check_visible(value)
-        cdef tuple key = (self, inputs, typed_key(attributes), *[var.weak for var in vars])
-        cdef Operator op = graph.find(key)
+        cdef tuple detail = (typed_key(attributes), *[var.weak for var in vars])
+        cdef Operator op = graph.find(self, inputs, detail)
         cdef Block block
         if op is None:
             block = graph.new_block()
@@ -315,10 +317,11 @@ cdef class Composite(Primitive):
                     value = as_var(self.decompose(*vars, *arguments), graph).read()
             except GraphError as error:
                 raise blame(self, error) from None
-            inputs += tuple([read for read in block.close([value]) if read not in inputs])
+            reads = tuple([read for read in block.close([value]) if read not in inputs])
             types = [(value.dims, value.dtype)]
-            op = graph.append(key, self, inputs, (*attributes, block), types, graph.block)
-        return new_var(op.outputs[0])
+            op = graph.append(self, inputs + reads, (*attributes, block), types, graph.block)
+            graph.share(op, inputs, detail)
+        return new_var(op.output)
 
 
 cdef object _with_sizes(object item, SizeContext sizes):

@@ -28,8 +28,8 @@ import numpy as np
 
 from mgrt._core.actions import Action, DefineSize, Loop, Next
 from mgrt._core.errors import DeviceError, GraphError, OutOfMemoryError
-from mgrt._core.graph import attach_origin
 from mgrt._core.plans import ArenaPlan, PlannedBuffer
+from mgrt._core.provenance import attach_origin
 from mgrt._core.sizes import Expr, product, symbols_of
 
 cdef int MAX_IDLE_CONTEXTS = 16

@@ -26,7 +26,7 @@ from bisect import bisect_right
 
 from mgrt._core import actions
 from mgrt._core.errors import Error, GraphError, OutOfMemoryError
-from mgrt._core.graph import attach_origin
+from mgrt._core.provenance import attach_origin
 
 cdef enum:
     MAX_IDLE_WALKERS = 16

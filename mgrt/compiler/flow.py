@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from mgrt._core.actions import Action, DefineSize, HostCall, Loop, Next, Require
-from mgrt._core.graph import Block, Graph, Operator, Value, attach_origin
+from mgrt._core.graph import Block, Graph, Operator, Value
 from mgrt._core.node import CompNode
 from mgrt._core.primitive import CONSTANT, INPUT, Kind, Primitive, cast
 from mgrt._core.program import ArgumentSpec
+from mgrt._core.provenance import attach_origin
 from mgrt._core.sizes import Expr
 from mgrt._core.tensor import Tensor
 from mgrt.kernel import Index

@@ -13,8 +13,9 @@ from functools import partial
 from typing import Any
 
 from mgrt._core.errors import GraphError
-from mgrt._core.graph import Block, Graph, Operator, Value, located
+from mgrt._core.graph import Block, Graph, Operator, Value
 from mgrt._core.primitive import Kind, cast
+from mgrt._core.provenance import located
 from mgrt._core.var import Var
 from mgrt.kernel.scalar import is_float
 from mgrt.ops.primitives import control

@@ -11,9 +11,10 @@ import numpy as np
 
 from mgrt._core.array import Array
 from mgrt._core.errors import GraphError
-from mgrt._core.graph import Block, Graph, Value, located
+from mgrt._core.graph import Block, Graph, Value
 from mgrt._core.guards import Size, SizeContext, TraceError
 from mgrt._core.primitive import cast
+from mgrt._core.provenance import located
 from mgrt._core.sizes import Expr, substitute, symbols_of
 from mgrt._core.trees import flatten, unflatten
 from mgrt._core.var import Var, as_var, graph_of

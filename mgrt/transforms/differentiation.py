@@ -19,8 +19,9 @@ import numpy as np
 
 from mgrt._core.dispatch import CompiledFunction
 from mgrt._core.errors import GraphError
-from mgrt._core.graph import Graph, Value, located
+from mgrt._core.graph import Graph, Value
 from mgrt._core.primitive import INPUT, Kind, cast
+from mgrt._core.provenance import located
 from mgrt._core.sizes import substitute
 from mgrt._core.tensor import Tensor
 from mgrt._core.trees import flatten, unflatten

@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from mgrt._core.errors import GraphError
-from mgrt._core.graph import Block, Graph, Operator, Value, located
+from mgrt._core.graph import Block, Graph, Operator, Value
 from mgrt._core.guards import TraceError, as_dim, as_size
 from mgrt._core.primitive import cast
+from mgrt._core.provenance import located
 from mgrt._core.sizes import Expr, substitute, symbols_of
 from mgrt._core.trees import flatten, unflatten
 from mgrt._core.var import Var, as_var, graph_of

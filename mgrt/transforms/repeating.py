@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from mgrt._core.graph import Block, Constant, Value, typed_key
+from mgrt._core.graph import Block, Constant, Value
 from mgrt._core.guards import SizeContext, as_dim
+from mgrt._core.keys import typed_key
 from mgrt._core.primitive import CONSTANT, INPUT, Kind
 from mgrt._core.program import Results
 from mgrt._core.var import Var

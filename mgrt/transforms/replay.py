@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mgrt._core.errors import GraphError
-from mgrt._core.graph import Block, Graph, Operator, Value, attach_origin
+from mgrt._core.graph import Block, Graph, Operator, Value
 from mgrt._core.primitive import CONSTANT, Kind
+from mgrt._core.provenance import attach_origin
 from mgrt._core.sizes import Expr, substitute
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, as_var, graph_of

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from mgrt._core.errors import DeviceError
-from mgrt._core.graph import attach_origin
 from mgrt._core.program import Program
+from mgrt._core.provenance import attach_origin
 from mgrt._core.sequencer import Script
 from mgrt.ops.runtime import checksum
 

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from mgrt._core.errors import GraphError
-from mgrt._core.graph import Block, Graph, Operator, Value, located, symbols_in
+from mgrt._core.graph import Block, Graph, Operator, Value, symbols_in
 from mgrt._core.guards import Size, SizeContext, as_size
 from mgrt._core.node import CompNode
 from mgrt._core.primitive import Kind, Primitive
+from mgrt._core.provenance import located
 from mgrt._core.sizes import Expr, symbol
 from mgrt._core.var import Var, as_var, graph_of
 from mgrt.kernel import Index

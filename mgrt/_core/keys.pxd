@@ -1,0 +1,1 @@
+cpdef object typed_key(object item)

@@ -1,0 +1,96 @@
+"""Where an operator came from, and how errors say so: its source line and its tags."""
+
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_XDECREF, Py_XINCREF
+
+import os
+
+from mgrt._core.array cimport current_graph
+
+from mgrt._core import errors
+
+cdef extern from "Python.h":
+    ctypedef struct PyFrameObject
+    ctypedef struct PyCodeObject:
+        PyObject* co_filename
+    PyFrameObject* PyEval_GetFrame()
+    PyFrameObject* PyFrame_GetBack(PyFrameObject*)
+    PyCodeObject* PyFrame_GetCode(PyFrameObject*)
+    int PyFrame_GetLasti(PyFrameObject*)
+    int PyCode_Addr2Line(PyCodeObject*, int)
+
+cdef str PACKAGE_FOLDER = os.path.dirname(os.path.dirname(errors.__file__)) + os.sep
+
+
+cdef object users_code(int* instruction):
+    cdef PyFrameObject* frame = PyEval_GetFrame()
+    cdef PyFrameObject* caller
+    cdef PyCodeObject* code
+    found = None
+    Py_XINCREF(<PyObject*>frame)
+    while frame != NULL:
+        code = PyFrame_GetCode(frame)
+        caller = NULL
+        if (<str>code.co_filename).startswith(PACKAGE_FOLDER):
+            caller = PyFrame_GetBack(frame)
+        else:
+            found, instruction[0] = <object>code, PyFrame_GetLasti(frame)
+        Py_XDECREF(<PyObject*>code)
+        Py_XDECREF(<PyObject*>frame)
+        frame = caller
+    return found
+
+
+cdef str location_of(object code, int instruction):
+    if code is None or type(code) is str:
+        return code
+    return f"{code.co_filename}:{PyCode_Addr2Line(<PyCodeObject*>code, instruction)}"
+
+
+cdef str _tags(tuple trackers):
+    return "in " + " > ".join([repr(tag) for tag in trackers])
+
+
+cdef str _remark(str location, tuple trackers, object forward):
+    cdef list parts = [] if location is None else [f"at {location}"]
+    if trackers:
+        parts.append(_tags(trackers))
+    if forward is not None:
+        tags = f" {_tags(forward.trackers)}" if forward.trackers else ""
+        parts.append(f"in the gradient of {forward.name}{tags}")
+    return f" ({', '.join(parts)})" if parts else ""
+
+
+def located(message: str, source=None) -> str:
+    """`message` with the source line and tags of an operator, or of the user's code now running."""
+    cdef int instruction = 0
+    if source is None:
+        graph = current_graph()
+        if graph is None:
+            code = users_code(&instruction)
+            return message + _remark(location_of(code, instruction), (), None)
+        source = graph.pending(None)
+    return message + _remark(source.location, source.trackers, source.forward)
+
+
+def attach_origin(error: Exception, op) -> Exception:
+    """`error`, which from now on names the operator `op` in its message and its attributes.
+
+    An error that already has an operator keeps it, as that is the nearer to the cause.
+    """
+    if getattr(error, "operator", None) is None:
+        error.operator, error.trackers = op, op.trackers
+        error.forward_trackers = () if op.forward is None else op.forward.trackers
+        remark = located("", op)
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            if not error.args[0].endswith(remark):
+                error.args = (error.args[0] + remark,)
+    return error
+
+
+def attach_tags(error: Exception, trackers: tuple) -> None:
+    """Gives an error the tags of the scopes that it was raised in, unless it has some."""
+    if trackers and not getattr(error, "trackers", ()):
+        error.trackers = trackers
+        if len(error.args) == 1 and _tags(trackers) not in str(error):
+            error.args = (f"{error} ({_tags(trackers)})",)
