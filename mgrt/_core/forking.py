@@ -1,14 +1,15 @@
 """The one at-fork handler. The GIL guards the allocators, so a fork never sees them half-way."""
 
 import os
-import threading
 from collections.abc import Callable
 
-# Held while tracing and compiling, which share caches and LLVM's global state.
-compiler_lock = threading.RLock()
+from mgrt._core.turns import TurnLock
+
+# Held while compiling, as compilations share caches and LLVM's global state.
+compiler_lock = TurnLock()
 
 # Each forgets what belonged to the parent's other threads.
-child_resets: list[Callable[[], None]] = []
+child_resets: list[Callable[[], None]] = [compiler_lock.forget_other_threads]
 
 
 def _start_child() -> None:

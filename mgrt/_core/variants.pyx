@@ -208,7 +208,7 @@ cdef Plan _new_plan(Variants variants, Call call):
     cdef Plan plan = None if family is None else family.plan(call.signature)
     if plan is not None:
         return plan
-    with compiler_lock:
+    with compiler_lock.reserving(variants):
         family = variants.families.get(_as_key(kinds)) or Family()
         plan = family.plan(call.signature)  # another thread may have compiled it meanwhile
         if plan is None:

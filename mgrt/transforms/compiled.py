@@ -13,6 +13,7 @@ from mgrt._core.bindings import Binding
 from mgrt._core.dispatch import CompiledFunction, NeedsStrides
 from mgrt._core.errors import GraphError
 from mgrt._core.executable import Executable
+from mgrt._core.forking import compiler_lock
 from mgrt._core.graph import Graph
 from mgrt._core.guards import TraceError
 from mgrt._core.node import CompNode, as_node
@@ -179,8 +180,9 @@ class _Tracer:
 
         graph, source = graph_of(leaves), self.source
         assert isinstance(graph, CapturingGraph)
-        given = [*source.leading(), *(value for _, value in self.static)]
-        with graph.tracing():
+        given = [*source.leading(), *(value for _, value in self.static), self.structure]
+        # One trace of a function at a time, so that what it changes is put down to the right one.
+        with compiler_lock.reserving(source.function), graph.tracing():
             results = watched_call(
                 self._call, leaves, source.function, given, self.freezer, self.watched
             )
@@ -203,7 +205,9 @@ class _Tracer:
         for place, value in self.static:
             (arguments if isinstance(place, int) else keywords)[place] = value
         results: list[Any] = []
-        structure = flatten(source.function(*source.leading(), *arguments, **keywords), results)
+        with compiler_lock.released():  # it may take long, or wait for another thread
+            returned = source.function(*source.leading(), *arguments, **keywords)
+        structure = flatten(returned, results)
         # The lists and dicts are copies, so a new item must reach the caller as a result.
         held: list[Any] = []
         flatten(containers, held)
