@@ -1,10 +1,16 @@
 """Functions whose Python state changes: each call gives what it would eagerly, or raises."""
 
+import argparse
+import array
 import collections
 import contextvars
 import dataclasses
+import functools
+import itertools
 import operator
+import os
 import threading
+import time
 import types
 import weakref
 
@@ -45,7 +51,12 @@ def test_state_that_the_next_call_would_compute_with_is_refused(first, advance):
 
 def test_iterators_and_fresh_entropy_are_refused():
     numbers = iter(range(9))
-    for function in (lambda x: x * next(numbers), lambda x: x * np.random.default_rng().random()):
+    for function in (
+        lambda x: x * next(numbers),
+        lambda x: x * sum(itertools.islice(numbers, 1)),
+        lambda x: x * (time.monotonic_ns() % 999_983),
+        lambda x: x * np.random.default_rng().random(),
+    ):
         with pytest.raises(mgrt.GraphError, match="an iterator, a clock or entropy"):
             mgrt.compile(function)(X)
 
@@ -73,6 +84,10 @@ def test_logs_and_caches_are_harmless_and_written_once():
         (lambda holder: collections.ChainMap(vars(holder)), lambda maps: maps["value"]),
         (lambda holder: (operator.attrgetter("value"), holder), lambda pair: pair[0](pair[1])),
         (lambda holder: holder, lambda holder: dataclasses.astuple(holder)[0]),
+        (lambda holder: vars(holder).values(), sum),
+        (lambda holder: np.array([holder]), lambda holders: holders[0].value),
+        (lambda holder: weakref.WeakValueDictionary(key=holder), lambda held: held["key"].value),
+        (lambda holder: slice(holder, None), lambda part: part.start.value),
     ],
 )
 def test_a_change_is_seen_through_the_standard_library(wrap, read):
@@ -156,3 +171,152 @@ def test_arithmetic_on_number_arguments_is_pythons(formula, values):
     function = mgrt.compile(lambda x, a: x * formula(a))
     for value in values:
         np.testing.assert_array_equal(function(X, value), X * formula(value))
+
+
+def test_dict_keys_are_told_apart_by_their_types():
+    function = mgrt.compile(lambda items: [value * key for key, value in items.items()])
+    dtypes = [function({key: np.array([True])})[0].dtype for key in (1, 1.0, True)]
+    assert dtypes == [np.int64, np.float64, np.bool_]
+
+
+def unlock_and_write(weights):
+    weights.flags.writeable = True
+    weights[0] = 7
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weights: setattr(weights, "shape", (3, 1)),
+        lambda weights: setattr(weights, "dtype", np.int32),
+        unlock_and_write,
+    ],
+)
+def test_a_change_to_the_form_of_a_captured_array_is_seen(change):
+    weights = X.copy()
+    function = mgrt.compile(lambda x: x + weights)
+    function(X)
+    change(weights)
+    np.testing.assert_array_equal(function(X), X + weights, strict=True)
+    assert not weights.flags.writeable
+
+
+def test_a_function_cannot_unlock_a_captured_array():
+    weights = X.copy()
+    with pytest.raises(mgrt.GraphError, match="flags of a captured"):
+        mgrt.compile(lambda x: (unlock_and_write(weights), x + weights))(X)
+
+
+@pytest.mark.parametrize("share", [mgrt.asarray, lambda a: mgrt.asarray(a[::-1])[None]])
+def test_a_write_to_a_local_array_that_a_var_shares_is_refused(share):
+    def made():
+        local = np.zeros(3, np.float32)
+        shared = share(local)
+        local[0] = 1
+        return shared
+
+    with pytest.raises(mgrt.GraphError, match="has been written to since"):
+        mgrt.compile(lambda x: x + made())(X)
+
+
+def test_a_local_array_may_be_reused_between_its_uses():
+    def function(x):
+        local = np.zeros(3, np.float32)
+        kept = mgrt.asarray(local, copy=True)
+        for position in range(3):
+            local[position] = 2
+            shared = mgrt.asarray(local)
+            x = (x + shared) * local
+        own = mgrt.asarray(np.zeros(4, np.float32)[1:])
+        own[0] = 5
+        return x + own + kept
+
+    assert mgrt.compile(function)(X).tolist() == function(mgrt.asarray(X)).numpy().tolist()
+
+
+@pytest.mark.parametrize("kind", [types.SimpleNamespace, argparse.Namespace, type("Own", (), {})])
+def test_optional_attributes_are_watched_and_unrelated_ones_are_not(kind):
+    settings = kind()
+    function = mgrt.compile(lambda x: x * getattr(settings, "scale", 1))
+    function(X)
+    before = mgrt.counters()["compilations"]
+    settings.unrelated = 0
+    assert function(X)[0] == 1
+    assert mgrt.counters()["compilations"] == before
+    for settings.scale in (2, 3):
+        assert function(X)[0] == settings.scale
+
+
+def test_an_attribute_that_the_function_creates_and_advances_is_refused():
+    state = types.SimpleNamespace()
+
+    def step(x):
+        state.count = getattr(state, "count", 0) + 1
+        return x * state.count
+
+    with pytest.raises(mgrt.GraphError, match="changes 'count'"):
+        mgrt.compile(step)(X)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda item: setattr(item, "scale", 2),
+        lambda item: setattr(type(item), "scale", 2),
+        lambda item: setattr(item, "__dict__", {"scale": 2}),
+        lambda item: setattr(item, "__class__", type("Other", (), {"scale": 2})),
+    ],
+)
+def test_every_way_to_shadow_an_inherited_attribute_is_seen(change):
+    item = type("Derived", (type("Base", (), {"scale": 1}),), {})()
+    function = mgrt.compile(lambda x: x * item.scale)
+    function(X)
+    change(item)
+    assert function(X)[0] == 2
+
+
+def test_reloaded_code_is_seen():
+    def helper(x):
+        return x
+
+    function = mgrt.compile(lambda x: helper(x) + 1)
+    function(X)
+    helper.__code__ = (lambda x: -x).__code__
+    assert function(X)[0] == 0
+
+
+def test_attributes_read_by_match_or_by_a_registered_function_are_watched():
+    matched, dispatched = Holder(1), Holder(1)
+    scale = functools.singledispatch(lambda _: 0)
+    scale.register(int)(lambda _: vars(dispatched)["value"])
+
+    def by_match(x):
+        match matched:
+            case Holder(value):
+                return x * value
+
+    for holder, function in ((matched, by_match), (dispatched, lambda x: x * scale(0))):
+        compiled = mgrt.compile(function)
+        compiled(X)
+        holder.value = 2
+        assert compiled(X)[0] == 2
+
+
+@pytest.mark.parametrize("make", [bytearray, functools.partial(array.array, "f")])
+def test_the_items_of_a_buffer_are_watched(make):
+    items = make([1])
+    function = mgrt.compile(lambda x: x * items[0])
+    function(X)
+    items[0] = 2
+    assert function(X)[0] == 2
+
+
+def test_environment_variables_and_events_are_watched(monkeypatch):
+    event = threading.Event()
+    function = mgrt.compile(lambda x: x * int(os.getenv("SCALE_OF_X", "1")) + event.is_set())
+    function(X)
+    monkeypatch.setenv("SCALE_OF_X", "2")
+    assert function(X)[0] == 2
+    event.set()
+    assert function(X)[0] == 3

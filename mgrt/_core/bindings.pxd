@@ -8,6 +8,6 @@ cdef class Binding:
     cdef readonly object key      # None for a cell, or for a container's whole contents
     cdef readonly object value    # for contents, a tuple of the items (a dict's keys and values)
     cdef int kind
-    cdef Py_ssize_t position      # where a dict's entry was last seen
+    cdef Py_ssize_t position      # where a dict's entry was last seen, or an outline's length
 
     cpdef bint holds(self) except -1

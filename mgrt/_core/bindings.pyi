@@ -33,5 +33,14 @@ def cell(holder: object) -> Binding:
 def attribute(holder: object, name: str) -> Binding:
     """An attribute that is stored in a slot."""
 
+def code(function: object) -> Binding:
+    """The code of a Python function, which reloading a module in a notebook replaces."""
+
+def outline(holder: object, names: frozenset) -> Binding:
+    """The class and the `__dict__` of an object, and which of `names` it does not have."""
+
+def frozen(array: object) -> Binding:
+    """That a NumPy array is read-only, and its shape, strides and dtype, which can still be set."""
+
 def contents(holder: object) -> Binding:
-    """All the items of a list, dict, set or deque."""
+    """All the items of a list, dict, set, deque or the like."""

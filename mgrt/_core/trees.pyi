@@ -3,7 +3,8 @@
 """Arguments and results nested in tuples, lists and dicts.
 
 A structure is `...` for a leaf, None for None, or (type, children, keys). A dict's children are in
-the order of its sorted keys, so that equal dicts give their leaves in the same order.
+the order of its sorted keys, so that equal dicts give their leaves in the same order. Its keys
+come with their types, so that `{1: x}` and `{True: x}` have different structures.
 """
 
 from typing import Any

@@ -1,8 +1,11 @@
 """Arguments and results nested in tuples, lists and dicts.
 
 A structure is `...` for a leaf, None for None, or (type, children, keys). A dict's children are in
-the order of its sorted keys, so that equal dicts give their leaves in the same order.
+the order of its sorted keys, so that equal dicts give their leaves in the same order. Its keys
+come with their types, so that `{1: x}` and `{True: x}` have different structures.
 """
+
+from mgrt._core.keys cimport typed_key
 
 cdef extern from "Python.h":
     int Py_EnterRecursiveCall(const char* where) except 1
@@ -14,6 +17,13 @@ cdef object _sorted(tuple keys):
         return sorted(keys)
     except TypeError:
         return sorted(keys, key=repr)
+
+
+cdef object _types_of(tuple keys):
+    for key in keys:
+        if type(key) is not str:
+            return typed_key(keys)
+    return None
 
 
 cpdef object flatten(object tree, list leaves):
@@ -29,7 +39,8 @@ cpdef object flatten(object tree, list leaves):
             Py_LeaveRecursiveCall()
     if isinstance(tree, dict):
         keys = tuple(tree)
-        return type(tree), flatten([tree[key] for key in _sorted(keys)], leaves)[1], keys
+        children = flatten([tree[key] for key in _sorted(keys)], leaves)[1]
+        return type(tree), children, (keys, _types_of(keys))
     leaves.append(tree)
     return Ellipsis
 
@@ -49,8 +60,8 @@ cdef object _build(object structure, tuple leaves, Py_ssize_t* taken):
     kind, children, keys = <tuple>structure
     cdef list built = [_build(child, leaves, taken) for child in <tuple>children]
     if keys is not None:
-        mapping = kind.fromkeys(keys)
-        mapping.update(zip(_sorted(keys), built))
+        mapping = kind.fromkeys(keys[0])
+        mapping.update(zip(_sorted(keys[0]), built))
         return mapping
     if kind is list:
         return built

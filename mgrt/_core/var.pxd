@@ -20,6 +20,9 @@ cdef class Var(Array):
     cdef public object _read_only  # None, or a phrase for what it is that cannot be written
     cdef readonly bint _assumed_contiguous  # this root's strides decided whether a reshape aliases
 
+    cdef object lender          # the writable NumPy array that this root has a snapshot of
+    cdef bint borrows           # whether its root may have a lender
+
     cdef Var parent             # None for a root
     cdef object primitive
     cdef tuple attributes

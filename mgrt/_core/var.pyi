@@ -97,6 +97,9 @@ class Var(Array):
     def _restore(self, value: Value) -> None:
         """Gives a root another value, with no note of it."""
 
+    def _borrow(self, array: np.ndarray) -> None:
+        """Notes that, as a Tensor, this constant would share the memory of a writable array."""
+
     def _view(self, primitive, attributes: tuple[Any, ...]) -> Var:
         """A Var that aliases this one through a primitive that has a `write_back`."""
 

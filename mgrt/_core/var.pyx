@@ -6,6 +6,7 @@ when they are next read. So writes take effect in program order, as they do on T
 """
 
 cimport cython
+from cpython.object cimport PyObject
 
 from contextlib import contextmanager
 
@@ -20,9 +21,10 @@ from mgrt._core import hooks, numbers
 from mgrt._core.aliasing import Layout
 from mgrt._core.array import set_traced_type
 from mgrt._core.errors import GraphError
-from mgrt._core.graph import Constant, located, primitives
+from mgrt._core.graph import Constant, primitives
 from mgrt._core.guards import TraceError
 from mgrt._core.node import as_node
+from mgrt._core.provenance import located
 
 cdef object BOOL = np.dtype(np.bool_)
 cdef object INT64 = np.dtype(np.int64)
@@ -55,6 +57,8 @@ cdef class Var(Array):
         self.home = None if value.op.primitive is primitives["input"] else self.graph.block
 
     cdef Value read(self):
+        if self.borrows:
+            _check_lender(self)
         if self.parent is not None and self.epoch != self.graph.epoch:
             _refresh(self)
         return self.held
@@ -131,7 +135,8 @@ cdef class Var(Array):
             raise TraceError(located("a graph orders its own copies, so it takes no stream"))
         node = as_node(device)
         moved = primitives["transfer"].apply((self,), (node,))
-        if self.graph.device in (None, node):  # a Tensor that is already there is not copied
+        # A Tensor that is already there is not copied.
+        if self.graph.device is None or self.graph.device is node:
             moved._read_only = "the result of to_device, which may or may not be a copy"
         return moved
 
@@ -199,6 +204,10 @@ cdef class Var(Array):
         self.held, self.number, self._size = value, None, None
         self.graph.epoch += 1
 
+    def _borrow(self, array: np.ndarray) -> None:
+        """Notes that, as a Tensor, this constant would share the memory of a writable array."""
+        self.lender, self.borrows = array, True
+
     def _view(self, primitive, tuple attributes not None) -> Var:
         """A Var that aliases this one through a primitive that has a `write_back`."""
         return new_view(self, primitive, attributes)
@@ -226,7 +235,32 @@ cdef Var new_view(Var parent, object primitive, tuple attributes):
     if not parent.is_weak:
         view.parent, view.primitive, view.attributes = parent, primitive, attributes
         view.derived_from, view.epoch = source, parent.graph.epoch
+        view.borrows = parent.borrows
     return view
+
+
+cdef int _check_lender(Var var) except -1:
+    cdef Var root = _lineage(var)[0]
+    if root.lender is None:
+        var.borrows = False
+    elif root.lender.tobytes() != root.held.op.attributes[0].array.tobytes():
+        raise TraceError(located(
+            "a NumPy array has been written to since this array was made from it, which a trace "
+            "cannot follow; write first, or use mgrt.asarray(array, copy=True)"
+        ))
+    elif _is_last_holder(<PyObject*>root.lender):
+        root.lender = root._read_only = None  # nobody can miss a write, as in asarray(np.zeros(3))
+    return 0
+
+
+cdef bint _is_last_holder(PyObject* array) except -1:
+    """Whether one reference is all that there is to an array, and to those that it is a view of."""
+    while array.ob_refcnt == 1:
+        if not isinstance((<object>array).base, np.ndarray):
+            return True
+        base = (<object>array).base
+        array, base = <PyObject*>base, None
+    return False
 
 
 # Views

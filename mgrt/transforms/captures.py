@@ -11,8 +11,9 @@ import numpy as np
 
 from mgrt._core.aliasing import span
 from mgrt._core.array import swap_current_graph
-from mgrt._core.graph import Constant, Graph, Value, located
+from mgrt._core.graph import Constant, Graph, Value
 from mgrt._core.guards import SizeContext, TraceError
+from mgrt._core.provenance import located
 from mgrt._core.tensor import Tensor, as_tensor
 from mgrt._core.var import Var, current_graph
 from mgrt.ops.primitives.strided import strided_view
@@ -28,11 +29,15 @@ def _bytes_of(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
+def _type(array: np.ndarray) -> tuple[Any, ...]:
+    return array.dtype, array.shape
+
+
 def _constant_for(array: np.ndarray) -> Constant:
     if array.dtype.hasobject:
         raise TypeError("a NumPy array of objects cannot be used in a graph")
     content = _bytes_of(array)
-    key = (array.dtype, array.shape, zlib.crc32(content.data))
+    key = (*_type(array), zlib.crc32(content.data))
     known = _constants.get(key)
     if known is None or not np.array_equal(_bytes_of(known.array), content):
         known = _constants[key] = Constant(array)
@@ -98,6 +103,9 @@ class CapturingGraph(Graph):
     writes to the others that do.
     """
 
+    # Whether it stands for code that may also run on Tensors, which share the memory of arrays.
+    follows_eager = True
+
     def __init__(self, sizes: SizeContext, spans: Iterable[Tensor] = ()) -> None:
         super().__init__(sizes)
         self.state: list[State] = []
@@ -147,15 +155,19 @@ class CapturingGraph(Graph):
     def _capture_numpy(self, array: np.ndarray) -> Var:
         owner = owner_of(array)
         seen, fixed = self._fixed_arrays.get(id(array), (None, None))
-        if seen is None or fixed is None or seen() is not array:
+        if not (seen and fixed) or seen() is not array or _type(fixed.array) != _type(array):
             fixed = _constant_for(array)
             if not owner.flags.writeable:
                 self._fixed_arrays[id(array)] = weakref.ref(array), fixed
         var = self.constant(fixed)
         var._read_only = "a captured NumPy array, which is a constant; make it a Tensor, or copy it"
-        # Once the array is gone, nobody can miss a write, as in `asarray(np.zeros(3))`.
-        released = weakref.ref(owner, lambda _: setattr(var, "_read_only", None))
-        self._arrays += [released, weakref.ref(array)]
+        if self.follows_eager and owner.flags.writeable and fixed.array.dtype == array.dtype:
+            var._borrow(array)
+            self._arrays += [weakref.ref(owner), weakref.ref(array)]
+        else:
+            # Once the array is gone, nobody can miss a write.
+            released = weakref.ref(owner, lambda _: setattr(var, "_read_only", None))
+            self._arrays += [released, weakref.ref(array)]
         return var
 
     def surviving_arrays(self) -> list[np.ndarray]:

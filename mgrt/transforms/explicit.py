@@ -11,9 +11,10 @@ import numpy as np
 from mgrt._core.dtypes import as_dtype
 from mgrt._core.errors import GraphError
 from mgrt._core.executable import Executable, Port
-from mgrt._core.graph import Value, located, symbols_in
+from mgrt._core.graph import Value, symbols_in
 from mgrt._core.guards import SizeContext, TraceError, as_dim
 from mgrt._core.node import as_node
+from mgrt._core.provenance import located
 from mgrt._core.sizes import Expr, symbol
 from mgrt._core.tensor import Tensor, from_numpy
 from mgrt._core.var import Var, as_var, graph_of, untraced
@@ -34,6 +35,8 @@ class Graph(CapturingGraph):
 
     An `eager` graph also runs each operator as it is inserted, so its Vars have `numpy()`.
     """
+
+    follows_eager = False
 
     def __init__(self, *, eager: bool = False, **options: Any) -> None:
         super().__init__(SizeContext())

@@ -7,16 +7,20 @@ attribute counts on any object, if any of the code mentions its name.
 
 from __future__ import annotations
 
+import argparse
+import array
 import builtins
 import dis
 import functools
 import gc
 import operator
+import os
 import sys
 import sysconfig
+import threading
 import weakref
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, MappingView
 from contextvars import ContextVar
 from types import (
     BuiltinMethodType,
@@ -27,6 +31,7 @@ from types import (
     MemberDescriptorType,
     MethodType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import Any
 
@@ -48,6 +53,7 @@ _MUTATORS = {name for kind in (list, dict, set, deque) for name in vars(kind)} -
     name for kind in (tuple, MappingProxyType, frozenset) for name in vars(kind)
 }
 _READ_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
+_READ_ATTRIBUTE_BY_STRING = {"getattr", "hasattr"}
 # Special methods run without being named. These few mention every attribute and compute nothing.
 _BOOKKEEPING = {
     *("__init__", "__new__", "__post_init__", "__del__", "__repr__", "__str__", "__eq__"),
@@ -61,6 +67,18 @@ _WRAPPER_FIELDS: dict[Any, tuple[str, ...]] = {
     property: ("fget",),
     functools.cached_property: ("func",),
     functools.partial: ("func", "args", "keywords"),
+    slice: ("start", "stop", "step"),
+    memoryview: ("obj",),
+}
+# The attributes in which library classes, whose own code is not scanned, keep their state.
+_LIBRARY_STATE: dict[type, str] = {
+    UserDict: "data",
+    UserList: "data",
+    ChainMap: "maps",
+    weakref.WeakValueDictionary: "data",
+    weakref.WeakKeyDictionary: "data",
+    threading.Event: "_flag",
+    type(os.environ): "_data",
 }
 
 
@@ -97,6 +115,7 @@ class Scan:
         self._own_package = _package_of(getattr(function, "__module__", None))
         self._pending = [function, *values]
         self._visited: dict[int, Any] = {}
+        self._functions: list[FunctionType] = []
         self._watched: set[tuple[int, str]] = set()
         followed: dict[int, frozenset[str]] = {}
         while self._pending:
@@ -106,6 +125,14 @@ class Scan:
             for holder in self.objects:
                 self._follow(holder, names - followed.get(id(holder), frozenset()))
                 followed[id(holder)] = names
+
+    def outlines(self) -> list[Binding]:
+        """That the code stays, and that no object or class gains an attribute that it mentions."""
+        names = frozenset(self.attributes)
+        instances = [item for item in self.objects if self._is_record(item)]
+        classes = {kind for item in self.objects for kind in self._classes(item)}
+        found = [bindings.outline(item, names) for item in (*instances, *classes) if names]
+        return found + list(map(bindings.code, self._functions))
 
     def may_change(self, binding: Binding) -> bool:
         """Whether the code itself could have changed a place, rather than another thread."""
@@ -125,6 +152,12 @@ class Scan:
         path = getattr(sys.modules.get(package), "__file__", None) or ""
         return package == self._own_package or not path.startswith(_library_folders())
 
+    def _is_record(self, item: Any) -> bool:
+        """Whether it is an instance whose `__dict__` holds the user's own attributes."""
+        if isinstance(item, type) or not type(item).__dictoffset__:
+            return False
+        return isinstance(item, SimpleNamespace | argparse.Namespace) or bool(self._classes(item))
+
     def _watch(self, binding: Binding) -> None:
         self.bindings.append(binding)
         self._pending.append(binding.value)
@@ -140,13 +173,16 @@ class Scan:
         self._visited[id(item)] = item
         if isinstance(item, np.ndarray):
             self.arrays.append(item)
+            self._pending += item.flat if item.dtype == object else ()
+            if type(item) is not np.ndarray:
+                self._visit_object(item)
         elif isinstance(item, CompiledFunction):
             self._pending.append(item._source.function)
         elif type(item) in _WRAPPER_FIELDS:
             self._pending += [getattr(item, field) for field in _WRAPPER_FIELDS[type(item)]]
         elif isinstance(item, weakref.ref):
             self._pending.append(item())
-        elif isinstance(item, MappingProxyType):
+        elif isinstance(item, MappingProxyType | MappingView):
             self._pending += gc.get_referents(item)  # the one way to the mapping behind it
         elif isinstance(item, ContextVar):
             self._watch(bindings.attribute(_Variable(item), "value"))
@@ -161,21 +197,21 @@ class Scan:
             self._visit_function(item)
         elif isinstance(item, tuple | frozenset):
             self._pending += item
-        elif isinstance(item, list | dict | set | deque):
+        elif isinstance(item, list | dict | set | deque | bytearray | array.array):
             self._watch(bindings.contents(item))
-        elif isinstance(item, UserDict | UserList | ChainMap):
-            self.attributes |= {"data", "maps"}  # their own code is not scanned
+        self.attributes.update(n for kind, n in _LIBRARY_STATE.items() if isinstance(item, kind))
         for kind in self._classes(item):
             for name, member in list(vars(kind).items()):
                 special = name.startswith("__") and isinstance(member, FunctionType)
                 if special and (kind is item or name not in _BOOKKEEPING):
                     self._watch_entry(kind, name)
         if callable(item) and "__wrapped__" in getattr(item, "__dict__", ()):
-            self._pending.append(item.__wrapped__)
+            self._pending += item.__wrapped__, vars(item).get("registry")  # of a singledispatch
 
     def _visit_function(self, function: FunctionType) -> None:
         if not self._is_users(function.__globals__.get("__name__")):
             return
+        self._functions.append(function)
         self._visit_code(function.__code__, function.__globals__)
         for cell in function.__closure__ or ():
             self._watch(bindings.cell(cell))
@@ -198,14 +234,21 @@ class Scan:
                 self._stores.add(list)
             elif instruction.opname in _CELL_STORES and operand in code.co_freevars:
                 self._stores.add(CellType)
+            elif instruction.opname == "MATCH_CLASS":
+                self.attributes.add("*")
             elif instruction.opname == "IMPORT_NAME":
                 self._pending.append(sys.modules.get(operand))
         for known in code.co_consts:
             if isinstance(known, CodeType):
                 self._visit_code(known, namespace)
+        strings = {each for each in code.co_consts if type(each) is str}
         if "globals" in code.co_names:
-            for name in namespace.keys() & {each for each in code.co_consts if type(each) is str}:
+            for name in namespace.keys() & strings:
                 self._watch_entry(namespace, name)
+        if _READ_ATTRIBUTE_BY_STRING & set(code.co_names):
+            self.attributes |= strings
+        if {"environ", "getenv"} & set(code.co_names):
+            self._pending.append(os.environ)
         if _READ_ANY_ATTRIBUTE & set(code.co_names):
             self.attributes.add("*")
 
@@ -219,7 +262,8 @@ class Scan:
             return
         own = None if isinstance(holder, type) else getattr(holder, "__dict__", None)
         classes = self._classes(holder)
-        if "*" in names and classes:  # the code computes names, so it may read any attribute
+        is_record = self._is_record(holder)
+        if "*" in names and (classes or is_record):  # the code computes names, so it may read any
             names = names.union(own or (), getattr(holder, "__slots__", ()))
         for name in names:
             definers = [kind for kind in classes if name in vars(kind)]
@@ -228,6 +272,7 @@ class Scan:
                     self._watch(bindings.attribute(holder, name))
                 else:
                     self._watch_entry(kind, name)
-            # A name that only the class has may yet be set on the instance.
-            if isinstance(own, dict) and (definers or name in own):
+            # The code may be about to set a name that the instance does not have yet.
+            expected = name in self._stores and is_record
+            if isinstance(own, dict) and (name in own or expected):
                 self._watch_entry(own, name)

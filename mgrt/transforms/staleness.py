@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import pickle
 import random
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from mgrt._core.array import Array
-from mgrt._core.bindings import Binding
+from mgrt._core.bindings import Binding, frozen
 from mgrt._core.guards import TraceError
 from mgrt._core.program import Results
 from mgrt._core.var import Var, current_graph, untraced
@@ -23,7 +24,11 @@ from mgrt.transforms.repeating import repeats
 from mgrt.transforms.scanning import PLAIN_TYPES, Scan
 
 # Functions that may give something new at each call, from state that no scan can see.
-_VOLATILE = {"next", "default_rng", "RandomState", "Random", "urandom", "time", "perf_counter"}
+_CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
+_VOLATILE = {
+    *("next", "default_rng", "RandomState", "Random", "urandom", "uuid4", "secrets"),
+    *("now", "today", *_CLOCKS, *(f"{clock}_ns" for clock in _CLOCKS)),
+}
 
 
 def watched_call(
@@ -48,6 +53,7 @@ def watched_call(
     # Frozen from the start, since a write by the function itself would happen only this once.
     during = Freezer()
     during.hold(before.arrays)
+    forms = list(map(frozen, before.arrays))
     try:
         generators = _generators(before)
         states = [_state_of(generator) for generator in generators]
@@ -56,6 +62,11 @@ def watched_call(
             raise TraceError(
                 "the function draws from a NumPy or Python random generator, and every call would "
                 "repeat that one draw; draw outside it and pass the numbers as an argument"
+            )
+        if not all(form.holds() for form in forms):
+            raise TraceError(
+                "the function sets the shape, dtype or flags of a captured NumPy array, which only "
+                "its first call would do; take a view with reshape or view, or make it a Tensor"
             )
         stale = [binding for binding in before.bindings if not binding.holds()]
         for binding in stale:
@@ -66,17 +77,24 @@ def watched_call(
         touched = [binding for binding in after.bindings if _identity(binding) in places]
         # What another thread has changed meanwhile makes the next call trace again.
         overtaken = [binding for binding in stale if _identity(binding) not in places]
-        volatile = not _VOLATILE.isdisjoint(before.attributes | before.globals)
-        if (changed or volatile) and not (inlined or overtaken):
+        if (changed or _is_volatile(before)) and not (inlined or overtaken):
             _refuse_unrepeatable(call, leaves, results, graph, touched)
         _refuse_written_constants(graph)
-        freezer.hold([*after.arrays, *graph.surviving_arrays()])
+        arrays = {id(array): array for array in (*after.arrays, *graph.surviving_arrays())}
+        freezer.hold(arrays.values())
         # What the function only logs to, such as a count of its traces, is not one of its inputs.
         logs = {_identity(each) for each in changed if _is_plain(each.current())}
         watched[:] = overtaken + [each for each in after.bindings if _identity(each) not in logs]
+        watched += *map(frozen, arrays.values()), *after.outlines()
     finally:
         during.release()
     return results
+
+
+def _is_volatile(scan: Scan) -> bool:
+    return not _VOLATILE.isdisjoint(scan.attributes | scan.globals) or any(
+        isinstance(item, Iterator) and not isinstance(item, io.IOBase) for item in scan.objects
+    )
 
 
 def _refuse_unrepeatable(
