@@ -5,6 +5,9 @@ import pytest
 from ml_dtypes import bfloat16
 
 import mgrt
+from mgrt.backends import cpu
+from mgrt.backends.cpu import callees, sorting
+from mgrt.backends.cpu.target import Target
 from mgrt.ops.primitives import routines
 
 rng = np.random.default_rng(0)
@@ -72,6 +75,79 @@ def test_sorts_are_stable_with_nans_last(dtype, device):
             order = np.argsort(x.astype(np.float64), axis, kind="stable")
             np.testing.assert_array_equal(argsort(x), order)
             assert sort(x).tobytes() == np.take_along_axis(x, order, axis).tobytes()
+
+
+@pytest.fixture(params=["host", "256 bits", pytest.param("128 bits", marks=pytest.mark.full)])
+def _each_vector_width(request, monkeypatch):
+    """Narrower vectors, in the host's own instructions. The last has NEON's shape."""
+    host = cpu.current_target()
+    width, registers = {"256 bits": (32, 16), "128 bits": (16, 32)}.get(request.param, host[2:4])
+    if width > host.vector_bytes:
+        pytest.skip("this processor's vectors are narrower")
+    monkeypatch.setattr(cpu, "current_target", lambda: Target(*host[:2], width, registers))
+
+
+def patterns(length, dtype):
+    steps = np.arange(length)
+    yield awkward(length, dtype)
+    yield rng.integers(256, size=length * np.dtype(dtype).itemsize, dtype="u1").view(dtype)
+    for values in (
+        steps,
+        -steps,
+        np.minimum(steps, steps[::-1]),
+        np.full(length, 3),
+        np.where(steps == length - 1, 2, 3),
+        np.where(rng.random(length) < 0.97, 50, rng.integers(100, size=length)),
+        1 << rng.integers(62, size=length),
+        (rng.integers(3, size=length) << 61) + rng.integers(1000, size=length),
+    ):
+        yield values.astype(dtype)
+
+
+def check_sorts(function, x, axis=-1):
+    ordered, order = function(x)
+    expected = np.argsort(x, axis, kind="stable")
+    np.testing.assert_array_equal(order, expected)
+    assert ordered.tobytes() == np.take_along_axis(x, expected, axis).tobytes()
+
+
+@pytest.mark.usefixtures("_each_vector_width")
+@pytest.mark.parametrize(
+    "dtype", ["f4", "f8", *(pytest.param(d, marks=pytest.mark.full) for d in ("u4", "i8", "u8"))]
+)
+def test_sorts_of_every_length_and_pattern(dtype):
+    both = mgrt.compile(lambda x: (mgrt.sort(x), mgrt.argsort(x)), device="cpu")
+    for length in (40_000, 3001, 0):
+        for x in patterns(length, dtype):
+            check_sorts(both, x)
+    for length in range(1, 400):
+        check_sorts(both, awkward(length, dtype))
+
+
+def test_ties_are_broken_when_positions_leave_little_room_for_keys(monkeypatch):
+    monkeypatch.setattr(sorting, "PACKED_BITS", 20)
+    monkeypatch.setattr(callees, "_definition", callees._definition.__wrapped__)
+    both = mgrt.compile(lambda x: (mgrt.sort(x, axis=0), mgrt.argsort(x, axis=0)), device="cpu")
+    check_sorts(both, np.stack([*patterns(2000, "i8")], axis=1), axis=0)
+
+
+@pytest.mark.usefixtures("_each_vector_width")
+@pytest.mark.parametrize("dtype", ["f4", "f8", "f2", "u1", "i8", "?"])
+def test_the_first_extreme_is_found_wherever_it_is(dtype):
+    both = mgrt.compile(lambda x: (mgrt.argmax(x, axis=1), mgrt.argmin(x, axis=1)), device="cpu")
+    for length in (140_000, 65_536, 600, *range(1, 140, 3)):
+        x = np.ones((40, length), dtype)
+        for value in (0, 2, 2, 0, np.nan)[: 5 if dtype[0] == "f" else 4]:
+            x[rng.integers(40, size=20), rng.integers(length, size=20)] = value
+        x[0, -1], x[1, -1] = 0, 3
+        np.testing.assert_array_equal(both(x), [x.argmax(1), x.argmin(1)])
+
+
+def test_an_extreme_is_counted_in_row_major_order_whatever_the_layout(device):
+    x = rng.integers(50, size=(6, 40)).astype("f4")
+    for view in (lambda x: x, lambda x: x.T, lambda x: x[:, ::2]):
+        found = mgrt.argmax(view(mgrt.asarray(x, device=device)), keepdims=True)
+        np.testing.assert_array_equal(found.numpy(), view(x).argmax(keepdims=True), strict=True)
 
 
 @pytest.mark.parametrize("side", [pytest.param("left", marks=sample), "right"])

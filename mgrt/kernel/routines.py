@@ -11,8 +11,8 @@ import numpy as np
 
 from mgrt._core.sizes import ceil_div, minimum, product
 from mgrt.kernel import Dim, Index, scalar
-from mgrt.kernel.loops import Nest, index_over, variables_in
-from mgrt.kernel.procedures import Array, Position, Procedure, Result, Rows, fill
+from mgrt.kernel.loops import Nest, dense_strides, index_over, variables_in
+from mgrt.kernel.procedures import Array, Body, Position, Procedure, Result, Rows, fill
 from mgrt.kernel.scalar import INT64, ReductionKind, Scalar
 
 Extreme = Literal["max", "min"]
@@ -226,7 +226,29 @@ def search(result: Array, ordered: Array, values: Array, side: str) -> list[Nest
     return [code.nest(axes, result, 400)]
 
 
-def locate(result: Array, x: Array, kind: Extreme, axis: int) -> list[Nest]:
+def locate(
+    result: Array,
+    x: Array,
+    kind: Extreme,
+    axes: tuple[int, ...],
+    keepdims: bool,
+    along: Body | None = None,
+) -> list[Nest]:
+    """Make one axis of the given ones, for `along` or `locate_along` to search."""
+    along = along or locate_along
+    if len(axes) == 1:
+        kept = [axis for axis in range(len(result.dims)) if not (keepdims and axis in axes)]
+        dims, strides = (tuple(each[a] for a in kept) for each in (result.dims, result.strides))
+        return along(Array(result.buffer, dims, strides), x, kind, *axes)
+    steps = zip(x.dims, x.strides, dense_strides(x.dims), strict=True)
+    is_dense = all(dim == 1 or step == dense for dim, step, dense in steps)
+    dense = x if is_dense else Array.scratch(x.buffer.dtype, x.dims)
+    copy = [] if is_dense else [fill(dense, lambda index: x(*index))]
+    flat = Array(dense.buffer, (product(x.dims),), (1,))
+    return [*copy, *along(Array(result.buffer, (), ()), flat, kind, 0)]
+
+
+def locate_along(result: Array, x: Array, kind: Extreme, axis: int) -> list[Nest]:
     """Find each row's extreme, and then the first place that has it, or a NaN."""
     rows = Rows(x.dims, axis)
     peaks = Array.scratch(scalar.widen(scalar.const(0, x.buffer.dtype)).dtype, rows.shape)

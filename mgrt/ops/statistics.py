@@ -9,13 +9,13 @@ import numpy as np
 from mgrt._core.dtypes import as_dtype
 from mgrt._core.primitive import Composite
 from mgrt._core.var import Var
+from mgrt.kernel.routines import Extreme
 from mgrt.kernel.scalar import ReductionKind, is_float
 from mgrt.ops.arguments import Array, ArrayLike, Axes, DTypeLike, as_array, as_axes, as_axis, fused
 from mgrt.ops.dtypes import astype, bool_, boosted, float64, int64, uint64, widened
-from mgrt.ops.manipulation import reshape
-from mgrt.ops.primitives.elementwise import isnan, maximum, sqrt, square, where
-from mgrt.ops.primitives.movement import positions
+from mgrt.ops.primitives.elementwise import maximum, sqrt, square
 from mgrt.ops.primitives.reductions import reduce
+from mgrt.ops.primitives.routines import locate
 
 
 def sorted_axes(x: Array, axis: Axes) -> tuple[int, ...]:
@@ -138,28 +138,19 @@ def std(
     return _SPREAD.apply((x, correction), (sorted_axes(x, axis), bool(keepdims), True))
 
 
-def _locate(x: Array, kind: ReductionKind, axis: int | None, keepdims: bool) -> Array:
-    if axis is None:
-        found = _locate(reshape(x, -1), kind, 0, False)
-        return reshape(found, (1,) * x.ndim) if keepdims else found
-    axis = as_axis(axis, x.ndim)
-    wins = x == _reduce(kind, x, axis, True)
-    if is_float(x.dtype):
-        wins = wins | isnan(x)
-    candidates = where(wins, positions.apply((x,), (axis,)), np.iinfo(int64).max)
-    return min(candidates, axis=axis, keepdims=keepdims)
-
-
-_LOCATE = Composite("locate", _locate)
+def _locate(x: ArrayLike, kind: Extreme, axis: int | None, keepdims: bool) -> Array:
+    x = as_array(x)
+    axes = tuple(range(x.ndim)) if axis is None else (as_axis(axis, x.ndim),)
+    return locate.apply((x,), (kind, axes, bool(keepdims)))
 
 
 @fused
 def argmax(x: ArrayLike, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The int64 index of the first largest element, or of the first NaN."""
-    return _LOCATE.apply((as_array(x),), ("max", axis, bool(keepdims)))
+    return _locate(x, "max", axis, keepdims)
 
 
 @fused
 def argmin(x: ArrayLike, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The int64 index of the first smallest element, or of the first NaN."""
-    return _LOCATE.apply((as_array(x),), ("min", axis, bool(keepdims)))
+    return _locate(x, "min", axis, keepdims)

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from mgrt._core.node import CompNode, Kernel
 from mgrt.backends.cpu import jit, mirroring, products, sweeps, toom_cook
 from mgrt.backends.cpu.kernels import write_kernel
+from mgrt.backends.cpu.routines import bodies_for
 from mgrt.backends.cpu.target import Target, current_target
 from mgrt.kernel.loops import Nest, Rendered
 from mgrt.kernel.procedures import expand
@@ -29,7 +30,8 @@ class CpuBackend:
 
     def prepare(self, nest: Nest) -> list[Nest]:
         lanes = self.target.lanes(4)
-        steps = (part for step in expand(nest) for part in mirroring.transform(step))
+        expanded = expand(nest, bodies_for(self.target))
+        steps = (part for step in expanded for part in mirroring.transform(step))
         parts = (part for step in steps for part in toom_cook.transform(step, lanes))
         laid_out = (products.prepare(part, self.target) or sweeps.prepare(part) for part in parts)
         return [nest for nests in laid_out for nest in nests]

@@ -10,9 +10,10 @@ from mgrt._core.guards import SizeContext
 from mgrt._core.primitive import Kind, Primitive
 from mgrt._core.var import Var
 from mgrt.kernel import routines
-from mgrt.kernel.routines import ScatterKind
+from mgrt.kernel.routines import Extreme, ScatterKind
 from mgrt.kernel.scalar import INT64, ReductionKind
 from mgrt.ops.primitives.movement import take
+from mgrt.ops.primitives.reductions import reduce
 from mgrt.ops.primitives.rules import Inferred, common_dtype
 
 # scatter(x, indices, updates; axis, kind): x, with `take(x, indices, axis)` combined with the
@@ -126,3 +127,19 @@ def _infer_search(sizes: SizeContext, ordered: Value, values: Value, side: str) 
 
 
 search = Primitive("search", Kind.ROUTINE, _infer_search, routines.search)
+
+
+# locate(x; kind, axes, keepdims): the first place that has a NaN, or else the extreme. It counts
+# through one axis, or through all of them in row-major order.
+
+
+def _infer_locate(
+    sizes: SizeContext, x: Value, kind: Extreme, axes: tuple[int, ...], keepdims: bool
+) -> Inferred:
+    every = tuple(range(len(x.dims)))
+    if axes != every and not (len(axes) == 1 and axes[0] in every):
+        raise GraphError(f"cannot count through the axes {axes} of the shape {x.dims}")
+    return reduce.infer(sizes, x, kind, axes, keepdims, INT64)
+
+
+locate = Primitive("locate", Kind.ROUTINE, _infer_locate, routines.locate)
