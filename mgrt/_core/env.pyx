@@ -155,7 +155,7 @@ cdef int _publish(dict values) except -1:
 
 cdef int _fingerprint(dict values) except -1:
     cdef int fingerprint = NAMES.index(values["default_float"].name)
-    for name in ("precision_boost", "flush_denormals", "memory_reuse"):
+    for name in ("precision_boost", "flush_denormals", "helpers", "tf32", "memory_reuse"):
         fingerprint = 2 * fingerprint + values[name]
     return 2 * fingerprint + (values["cpu_features"] == "avx2")
 

@@ -111,6 +111,8 @@ SETTINGS = {
     "default_float": Setting(_float_dtype, "float32"),
     "precision_boost": Setting(_flag, False),
     "flush_denormals": Setting(_flag, False),
+    "helpers": Setting(_flag, True),
+    "tf32": Setting(_flag, False),
     "memory_reuse": Setting(_flag, True),
     "cpu_features": Setting(_one_of("host", "avx2"), "host"),
     "cuda_fork_policy": Setting(_one_of("silent", "warn", "raise"), "warn"),

@@ -8,6 +8,8 @@ from importlib import import_module
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mgrt._core import counters
 from mgrt._core.graph import Constant, Operator
 from mgrt._core.node import CompNode, Kernel
@@ -220,19 +222,22 @@ def _compile(
         assert form is not None
         nest, buffers, sizes = form
         actual = dict(zip(nest.sizes, sizes, strict=True))
+        source = rendered[call.device][nest]
+        nbytes = substitute(source.workspace, actual)
+        workspace = () if nbytes == 0 else (Buffer(np.dtype(np.uint8), nbytes),)
         spec = StepSpec(
             call.name,
             kernels[call.device][nest],
             (),
             sizes,
-            substitute(rendered[call.device][nest].tasks, actual),
+            substitute(source.tasks, actual),
             substitute(nest.work, actual),
             nest.predicate is not None,
-            len(nest.written),
+            len(workspace) + len(nest.written),
             call.operators,
             call.device,
         )
-        yield _Step(spec, buffers)
+        yield _Step(spec, (*workspace, *buffers))
 
 
 def _number_slots(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mgrt._core import sizes
 from mgrt._core.sizes import Expr, extent_of, is_axis, product, substitute, symbols_of
@@ -169,6 +169,11 @@ def typical(dim: Dim) -> int:
     return 1
 
 
+def power_of_two(least: int) -> int:
+    """The smallest that is at least this."""
+    return 1 << max(least - 1, 0).bit_length()
+
+
 def length_of(*axes: Expr) -> int:
     """How many points some axes have: exactly if that is known, else typically."""
     return typical(product(map(extent_of, axes)))
@@ -219,6 +224,8 @@ class Rendered(NamedTuple):
     tasks: Dim  # of the nest's sizes: the range that CPU threads share, or CUDA blocks
     block_threads: int = 0
     shared_bytes: int = 0
+    workspace: Dim = 0  # bytes of a temporary that the step gets before its other arguments
+    library: Any = None  # how a vendor library can do the same, for the back end's `load`
 
 
 ENTRY = "MGRT_ENTRY"

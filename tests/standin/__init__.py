@@ -31,14 +31,34 @@ def activate():
     global driver
     if _has_gpu():
         return True
+    from mgrt._core import probing
     from mgrt._core.cuda import nvrtc
 
     CACHE.mkdir(parents=True, exist_ok=True)
     driver = ctypes.CDLL(str(_driver_library()))
-    driver.standin_count.restype = ctypes.c_long
+    driver.standin_count.restype = driver.standin_live.restype = ctypes.c_long
     driver.standin_set_resolver(_host_library)
-    nvrtc.compile_cubin = _keeping_source(nvrtc.compile_cubin)
+    nvrtc.compile_cubin = _keeping_source(nvrtc)
+    probing.blas = blas
     return False
+
+
+@cache
+def blas():
+    """The stand-in for cuBLASLt, or None if the real one's header is not installed."""
+    if not any((folder / "cublasLt.h").exists() for folder in _header_folders()):
+        return None
+    source = HERE / "blas" / "cublasLt.cpp"
+    target = CACHE / f"libcublasLt-{_digest(source.read_bytes(), _version().encode())}.so"
+    includes = (f"-isystem{folder}" for folder in _header_folders())
+    flags = ("-O2", "-ftree-vectorize", "-march=native", "-Wall", *includes)
+    return ctypes.CDLL(str(_build(target, *flags, source, _driver_library())))
+
+
+def live():
+    """How many objects of each kind the driver and cuBLASLt have handed out."""
+    kinds = ("block", "page", "module", "graph", "descriptor")
+    return {kind: driver.standin_live(kind.encode()) for kind in kinds}
 
 
 def count(call):
@@ -86,22 +106,29 @@ def _build(target, *arguments):
     return target
 
 
-def _driver_library():
+def _header_folders():
     folders = [Path(entry, "nvidia/cu13/include") for entry in sys.path]
     folders.append(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include"))
+    return [folder for folder in folders if folder.is_dir()]
+
+
+def _driver_library():
     return _build(
         CACHE / f"libcuda-{_version()}.so",
         *("-O1", "-Wall", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic"),
-        *(f"-I{folder}" for folder in folders if folder.is_dir()),
+        *(f"-I{folder}" for folder in _header_folders()),
         *sorted(HERE.glob("*.cpp")),
     )
 
 
-def _keeping_source(compile_cubin):
+def _keeping_source(nvrtc):
     """The driver is given only a cubin, so file each one's source under its digest."""
+    compile_cubin = nvrtc.compile_cubin
 
     def compile_and_keep(source, capability, headers):
         cubin = compile_cubin(source, capability, headers)
+        if "--ftz=true" in nvrtc.options():
+            source = f"#define FLUSH_DENORMALS\n{source}"
         for name, text in headers.items():
             source = source.replace(f'#include "{name}"', text)
         for line in source.splitlines():

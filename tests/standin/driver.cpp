@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <climits>
 #include <cstdio>
@@ -17,6 +18,7 @@
 #include <mutex>
 #include <string>
 
+#include "driver.h"
 #include "grid.h"
 
 struct CUctx_st {
@@ -25,10 +27,16 @@ struct CUctx_st {
     size_t capacity = size_t(4) << 30, used = 0;
     std::vector<CUstream> streams;  // the first is the legacy stream, which is not ordered either
 };
+struct Capture {
+    CUstream origin;
+    bool is_relaxed, is_spoilt = false;
+    std::vector<Work> work;
+};
 struct CUstream_st {
     CUcontext context;
-    std::deque<std::function<int()>> queue;
+    std::deque<Work> queue;
     size_t finished = 0;
+    Capture* capture = nullptr;
     size_t end() const { return finished + queue.size(); }
 };
 // A place in a stream. An event for a whole context has one in each.
@@ -42,6 +50,7 @@ struct CUevent_st {
     std::vector<Mark> marks;
     std::shared_ptr<std::chrono::steady_clock::time_point> time;
     int queries;
+    CUstream captured_on;
 };
 struct CUfunc_st {
     CUcontext context;
@@ -56,10 +65,14 @@ struct CUgraphNode_st {
     CUgraph graph;
     size_t position;
     bool follows_previous;
-    CUfunction function;
+    CUfunction function;  // null for a child graph
     Call call;
+    std::vector<Work> child;
 };
-struct CUgraph_st { std::deque<CUgraphNode_st> nodes; };
+struct CUgraph_st {
+    std::deque<CUgraphNode_st> nodes;
+    std::vector<Work> captured;
+};
 struct CUgraphExec_st {
     CUgraph source;
     std::deque<CUgraphNode_st> nodes;
@@ -90,26 +103,52 @@ auto& blocks = *new std::map<long long, Block>;
 auto& device_pages = *new std::map<int, DevicePage>;
 auto& mappings = *new std::map<CUdeviceptr, int>;
 auto& calls = *new std::map<std::string, long>;
+auto& objects = *new std::map<std::string, long>;
+std::atomic<long> calls_to_failure;
+CUresult planned_failure;
+int spoilt_captures;
 CUctx_st* const devices = new CUctx_st[2]{{9, 0, 132}, {8, 0, 108}};
 thread_local CUcontext current;
 thread_local bool in_callback;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 CUcontext executing;
 bool initialised, reverse_order;
 void (*resolve)(const void* image, char* path);
 
 #define REQUIRE(condition, error) if (!(condition)) return refuse(CUDA_ERROR_##error, #condition)
 // Calls are counted by their name without the suffix, such as _v2, that cuda.h may give it.
-#define IN_CONTEXT                                                \
-    std::lock_guard<std::recursive_mutex> guard(lock);            \
-    calls[std::string(__func__, std::strcspn(__func__, "_"))]++;  \
-    REQUIRE(!in_callback, NOT_PERMITTED);                         \
-    REQUIRE(current, INVALID_CONTEXT);                            \
+#define IN_CONTEXT                                                                 \
+    std::lock_guard<std::recursive_mutex> guard(lock);                             \
+    if (standin_note(std::string(__func__, std::strcspn(__func__, "_")).c_str())) { \
+        return planned_failure;                                                    \
+    }                                                                              \
+    REQUIRE(!in_callback, NOT_PERMITTED);                                          \
+    REQUIRE(current, INVALID_CONTEXT);                                             \
     if (current->fatal) return current->fatal
+// A call that may wait is refused, and spoils the capture, unless it or the thread is relaxed.
+#define MAY_WAIT                                                                  \
+    if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED && spoil_captures(false)) \
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 #define OWNED(object) REQUIRE((object)->context == current, INVALID_CONTEXT)
 
 CUresult refuse(CUresult error, const char* rule) {
     std::fprintf(stderr, "stand-in driver: a call broke the rule `%s`\n", rule);
     return error;
+}
+
+bool spoil_captures(bool also_relaxed) {
+    bool spoilt = false;
+    for (CUstream stream : current->streams) {
+        Capture* capture = stream->capture;
+        if (capture && (also_relaxed || !capture->is_relaxed)) spoilt = capture->is_spoilt = true;
+    }
+    return spoilt;
+}
+
+CUresult push(CUstream stream, Work work) {
+    if (!stream->capture) return stream->queue.push_back(work), CUDA_SUCCESS;
+    stream->capture->work.push_back(work);
+    return stream->capture->is_spoilt ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
 }
 
 size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
@@ -165,8 +204,7 @@ CUresult copy_later(CUstream stream, void* target, const void* origin, size_t si
     stream = named(stream);
     OWNED(stream);
     REQUIRE(target && origin, INVALID_VALUE);
-    stream->queue.push_back([=] { return std::memcpy(target, origin, size), 0; });
-    return CUDA_SUCCESS;
+    return push(stream, [=] { return std::memcpy(target, origin, size), 0; });
 }
 
 void* on_host(CUdeviceptr address) { return reinterpret_cast<void*>(address & ~DEVICE_BIT); }
@@ -194,14 +232,43 @@ CUresult describe(const CUDA_KERNEL_NODE_PARAMS* given, CUgraphNode_st& node) {
 CUresult enqueue(CUstream stream, const CUgraphNode_st& node) {
     stream = named(stream);
     OWNED(stream);
+    if (!node.function) {
+        stream->queue.insert(stream->queue.end(), node.child.begin(), node.child.end());
+        return CUDA_SUCCESS;
+    }
     OWNED(node.function);
     REQUIRE(node.function->entry, INVALID_HANDLE);
     const Call call = node.call;
-    stream->queue.push_back([call] { return run_grid(call, reverse_order, translate); });
-    return CUDA_SUCCESS;
+    return push(stream, [call] { return run_grid(call, reverse_order, translate); });
 }
 
 }  // namespace
+
+CUresult standin_enqueue(CUstream stream, Work work) {
+    IN_CONTEXT;
+    stream = named(stream);
+    OWNED(stream);
+    return push(stream, work);
+}
+
+void* standin_locate(const void* address, size_t size) {
+    return locate(reinterpret_cast<long long>(address), size, executing);
+}
+
+// Calls that give something back are never made to fail, as a caller could do nothing about it.
+bool standin_note(const char* name) {
+    std::lock_guard<std::recursive_mutex> guard(lock);
+    calls[name]++;
+    for (const char* verb : {"Destroy", "Free", "Release", "Unload", "Unmap", "EndCapture", " "}) {
+        if (std::strstr(name, verb)) return false;
+    }
+    return --calls_to_failure == 0;
+}
+
+void standin_own(const char* kind, int change) {
+    std::lock_guard<std::recursive_mutex> guard(lock);
+    objects[kind] += change;
+}
 
 // Controls for tests
 
@@ -210,6 +277,18 @@ void standin_set_resolver(void (*function)(const void*, char*)) { resolve = func
 void standin_set_reverse(int reverse) { reverse_order = reverse; }
 void standin_fail(int device, int error) { devices[device].fatal = CUresult(error); }
 void standin_set_capacity(int device, size_t nbytes) { devices[device].capacity = nbytes; }
+void standin_spoil_captures(int count) { spoilt_captures = count; }
+// Makes the call with this number fail, counted from 1. Returns whether the last plan came true.
+int standin_plan_failure(long number, int error) {
+    planned_failure = CUresult(error);
+    return calls_to_failure.exchange(number) <= 0;
+}
+long standin_live(const char* kind) {
+    std::lock_guard<std::recursive_mutex> guard(lock);
+    objects["block"] = blocks.size();
+    objects["page"] = device_pages.size();
+    return objects[kind];
+}
 long standin_count(const char* name) {
     std::lock_guard<std::recursive_mutex> guard(lock);
     return calls[name];
@@ -229,7 +308,10 @@ CUresult cuDriverGetVersion(int* version) {
 }
 
 // NVRTC probes the driver through this, and crashes if it is absent.
-CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
+CUresult cuGetExportTable(const void**, const CUuuid*) {
+    standin_note("export table");
+    return CUDA_ERROR_NOT_SUPPORTED;
+}
 
 CUresult cuGetErrorName(CUresult error, const char** name) {
     thread_local std::string text;
@@ -300,7 +382,47 @@ CUresult cuStreamSynchronize(CUstream stream) {
     IN_CONTEXT;
     stream = named(stream);
     OWNED(stream);
+    if (stream->capture) spoil_captures(true);
+    REQUIRE(!stream->capture, STREAM_CAPTURE_UNSUPPORTED);
+    MAY_WAIT;
     return drain(stream);
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+    IN_CONTEXT;
+    REQUIRE(named(stream) == stream, STREAM_CAPTURE_UNSUPPORTED);
+    OWNED(stream);
+    REQUIRE(!stream->capture, ILLEGAL_STATE);
+    stream->capture = new Capture{stream, mode == CU_STREAM_CAPTURE_MODE_RELAXED};
+    if (spoilt_captures > 0) stream->capture->is_spoilt = spoilt_captures--;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+    IN_CONTEXT;
+    REQUIRE(stream->capture && stream->capture->origin == stream, ILLEGAL_STATE);
+    const std::unique_ptr<Capture> capture(stream->capture);
+    for (CUstream each : current->streams) {
+        if (each->capture == capture.get()) each->capture = nullptr;
+    }
+    *graph = capture->is_spoilt ? nullptr : new CUgraph_st{{}, capture->work};
+    objects["graph"] += *graph != nullptr;
+    return *graph ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+    std::swap(*mode, capture_mode);
+    return CUDA_SUCCESS;
+}
+
+// It takes no lock, as mgrt asks while it holds the GIL, for which a callback may be waiting.
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+    REQUIRE(!in_callback, NOT_PERMITTED);
+    REQUIRE(current, INVALID_CONTEXT);
+    if (--calls_to_failure == 0) return planned_failure;
+    const bool is_active = named(stream)->capture;
+    *status = is_active ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuStreamGetDevice(CUstream stream, CUdevice* device) {
@@ -313,12 +435,11 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
     IN_CONTEXT;
     stream = named(stream);
     OWNED(stream);
-    stream->queue.push_back([=] {
+    return push(stream, [=] {
         in_callback = true;
         function(argument);
         return in_callback = false;
     });
-    return CUDA_SUCCESS;
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
@@ -332,6 +453,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     stream = named(stream);
     OWNED(stream);
     OWNED(event);
+    if ((event->captured_on = stream->capture ? stream : nullptr)) return CUDA_SUCCESS;
     if (event->timing) {
         const auto time = event->time = std::make_shared<std::chrono::steady_clock::time_point>();
         stream->queue.push_back([time] { return *time = std::chrono::steady_clock::now(), 0; });
@@ -344,6 +466,8 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
     IN_CONTEXT;
     REQUIRE(event->context == context, INVALID_HANDLE);
+    if (spoil_captures(true)) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    event->captured_on = nullptr;
     event->marks.clear();
     for (CUstream stream : context->streams) event->marks.push_back({stream, stream->end()});
     return CUDA_SUCCESS;
@@ -351,12 +475,14 @@ CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
 
 CUresult cuEventSynchronize(CUevent event) {
     IN_CONTEXT;
+    MAY_WAIT;
     for (const Mark& mark : event->marks) advance(mark);
     return event->context->fatal;
 }
 
 CUresult cuEventQuery(CUevent event) {
     IN_CONTEXT;
+    MAY_WAIT;
     if (++event->queries > PATIENCE) return cuEventSynchronize(event);
     for (const Mark& mark : event->marks) {
         if (mark.stream->finished < mark.position) return CUDA_ERROR_NOT_READY;
@@ -376,6 +502,12 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
     IN_CONTEXT;
     stream = named(stream);
     OWNED(stream);
+    if (event->captured_on) {  // the stream joins that capture
+        stream->capture = event->captured_on->capture;
+        return CUDA_SUCCESS;
+    }
+    if (stream->capture) spoil_captures(true);
+    REQUIRE(!stream->capture, STREAM_CAPTURE_ISOLATION);
     for (const Mark mark : event->marks) {
         if (mark.stream != stream) stream->queue.push_back([mark] { return advance(mark), 0; });
     }
@@ -391,6 +523,7 @@ CUresult cuMemGetInfo(size_t* available, size_t* total) {
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
     IN_CONTEXT;
+    MAY_WAIT;
     REQUIRE(size > 0, INVALID_VALUE);
     if (current->used + size > current->capacity) return CUDA_ERROR_OUT_OF_MEMORY;
     current->used += size;
@@ -401,6 +534,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
 
 CUresult cuMemHostAlloc(void** address, size_t size, unsigned flags) {
     IN_CONTEXT;
+    MAY_WAIT;
     REQUIRE(size > 0, INVALID_VALUE);
     REQUIRE(flags == (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP), NOT_SUPPORTED);
     *address = map_block(size);
@@ -411,11 +545,13 @@ CUresult cuMemHostAlloc(void** address, size_t size, unsigned flags) {
 // Neither waits for queued work, which then finds no memory.
 CUresult cuMemFree(CUdeviceptr address) {
     IN_CONTEXT;
+    MAY_WAIT;
     return unmap_block(address);
 }
 
 CUresult cuMemFreeHost(void* address) {
     IN_CONTEXT;
+    MAY_WAIT;
     return unmap_block(reinterpret_cast<long long>(address));
 }
 
@@ -537,6 +673,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     void* library = path[0] ? dlopen(path, RTLD_NOW) : nullptr;
     REQUIRE(library, INVALID_IMAGE);
     *module = new CUmod_st{current, library};
+    objects["module"]++;
     return CUDA_SUCCESS;
 }
 
@@ -565,6 +702,7 @@ CUresult cuModuleUnload(CUmodule module) {
     for (CUfunction function : module->functions) function->entry = nullptr;
     dlclose(module->library);
     delete module;
+    objects["module"]--;
     return CUDA_SUCCESS;
 }
 
@@ -583,17 +721,19 @@ CUresult cuLaunchKernel(
     return enqueue(stream, node);
 }
 
-// Graphs, which must be chains of kernels
+// Graphs, which must be chains of kernels and of captured graphs
 
 CUresult cuGraphCreate(CUgraph* graph, unsigned) {
     IN_CONTEXT;
     *graph = new CUgraph_st;
+    objects["graph"]++;
     return CUDA_SUCCESS;
 }
 
 CUresult cuGraphDestroy(CUgraph graph) {
     IN_CONTEXT;
     delete graph;
+    objects["graph"]--;
     return CUDA_SUCCESS;
 }
 
@@ -605,6 +745,16 @@ CUresult cuGraphAddKernelNode(
     REQUIRE(dependency_count == 0, NOT_SUPPORTED);
     CUgraphNode_st node = {graph, graph->nodes.size()};
     if (const CUresult error = describe(given, node)) return error;
+    *handle = &graph->nodes.emplace_back(node);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphAddChildGraphNode(
+    CUgraphNode* handle, CUgraph graph, const CUgraphNode*, size_t dependency_count, CUgraph child
+) {
+    IN_CONTEXT;
+    REQUIRE(dependency_count == 0 && !child->captured.empty(), NOT_SUPPORTED);
+    const CUgraphNode_st node = {graph, graph->nodes.size(), false, nullptr, {}, child->captured};
     *handle = &graph->nodes.emplace_back(node);
     return CUDA_SUCCESS;
 }
@@ -622,6 +772,7 @@ CUresult cuGraphAddDependencies(
     };
     if (std::memcmp(edge, &plain, sizeof plain)) {
         REQUIRE(!std::memcmp(edge, &programmatic, sizeof plain), INVALID_VALUE);
+        REQUIRE((*from)->function && (*to)->function, INVALID_VALUE);
         REQUIRE(current->major >= 9, NOT_SUPPORTED);
         calls["programmatic edge"]++;
     }
@@ -635,13 +786,17 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
         REQUIRE(node.position == 0 || node.follows_previous, NOT_SUPPORTED);
     }
     *executable = new CUgraphExec_st{graph, graph->nodes};
+    objects["graph"]++;
     return CUDA_SUCCESS;
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
     IN_CONTEXT;
-    for (const auto& node : executable->nodes) REQUIRE(node.function->entry, INVALID_HANDLE);
+    for (const auto& node : executable->nodes) {
+        REQUIRE(!node.function || node.function->entry, INVALID_HANDLE);
+    }
     delete executable;
+    objects["graph"]--;
     return CUDA_SUCCESS;
 }
 
@@ -649,12 +804,22 @@ CUresult cuGraphExecKernelNodeSetParams(
     CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* given
 ) {
     IN_CONTEXT;
-    REQUIRE(node->graph == executable->source, INVALID_VALUE);
+    REQUIRE(node->graph == executable->source && node->function, INVALID_VALUE);
     return describe(given, executable->nodes[node->position]);
+}
+
+CUresult cuGraphExecChildGraphNodeSetParams(CUgraphExec executable, CUgraphNode node, CUgraph child) {
+    IN_CONTEXT;
+    REQUIRE(node->graph == executable->source && !node->function, INVALID_VALUE);
+    REQUIRE(child->captured.size() == node->child.size(), INVALID_VALUE);
+    executable->nodes[node->position].child = child->captured;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     IN_CONTEXT;
+    if (named(stream)->capture) spoil_captures(true);
+    REQUIRE(!named(stream)->capture, STREAM_CAPTURE_UNSUPPORTED);
     for (const auto& node : executable->nodes) {
         if (const CUresult error = enqueue(stream, node)) return error;
     }
@@ -686,7 +851,10 @@ CUresult cuGetProcAddress(
         AT(cuMemcpyPeerAsync, 4000), AT(cuMemGetAllocationGranularity, 10020),
         AT(cuMemCreate, 10020), AT(cuMemRelease, 10020), AT(cuMemAddressReserve, 10020),
         AT(cuMemAddressFree, 10020), AT(cuMemMap, 10020), AT(cuMemSetAccess, 10020),
-        AT(cuMemUnmap, 10020), AT(cuFuncGetParamInfo, 12040),
+        AT(cuMemUnmap, 10020), AT(cuFuncGetParamInfo, 12040), AT(cuStreamBeginCapture, 10010),
+        AT(cuStreamEndCapture, 10000), AT(cuStreamIsCapturing, 10000),
+        AT(cuGraphAddChildGraphNode, 10000), AT(cuGraphExecChildGraphNodeSetParams, 11010),
+        AT(cuThreadExchangeStreamCaptureMode, 10010),
     };
     const auto found = known.find(name + ("@" + std::to_string(version)));
     *function = found == known.end() ? nullptr : found->second;

@@ -8,6 +8,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <cfenv>
 #include <cstdio>
 
 namespace {
@@ -122,6 +123,15 @@ void run_block(bool reverse) {
     if (!machine.awaited) report(CUDA_ERROR_LAUNCH_FAILED, "no wait for the kernel before");
 }
 
+// Unlike NVRTC's flag, this covers float64 as well.
+void flush_denormals() {
+#ifdef __aarch64__
+    __builtin_aarch64_set_fpcr(__builtin_aarch64_get_fpcr() | 1 << 24);
+#else
+    __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
+#endif
+}
+
 }  // namespace
 
 int run_grid(Call call, bool reverse, void* (*translate)(long long)) {
@@ -129,10 +139,14 @@ int run_grid(Call call, bool reverse, void* (*translate)(long long)) {
     call.entry->prepare(&machine, call.arguments.data());
     running = &call;
     failure = 0;
+    std::fenv_t outside;
+    std::fegetenv(&outside);
+    if (call.entry->flushes_denormals) flush_denormals();
     for (unsigned i = 0; i < call.blocks && !failure; i++) {
         machine.block = reverse ? call.blocks - 1 - i : i;
         run_block(reverse);
     }
+    std::fesetenv(&outside);
     if (failure) {  // a fiber that stopped inside a kernel cannot serve another
         for (Fiber& fiber : fibers) fiber.started = false;
     }

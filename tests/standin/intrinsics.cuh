@@ -84,6 +84,12 @@ DEVICE void mma(float* upper, float* lower, const unsigned (&a)[4], const unsign
     }
 }
 
+#ifdef FLUSH_DENORMALS
+constexpr bool FLUSHES = true;
+#else
+constexpr bool FLUSHES = false;
+#endif
+
 template <class T> constexpr bool is_pointer = false;
 template <class T> constexpr bool is_pointer<T*> = true;
 
@@ -99,6 +105,6 @@ template <class... Parameter, void (*KERNEL)(Parameter...)> struct Launch<KERNEL
     struct Call { Call(Parameter... arguments) { KERNEL(arguments...); } };
     static void run(const long long* next) { Call{(Parameter)*next++...}; }
 
-    static constexpr Entry entry = {sizeof...(Parameter), prepare, run};
+    static constexpr Entry entry = {sizeof...(Parameter), FLUSHES, prepare, run};
 };
 #define EXPORT_KERNEL(name) extern "C" const Entry entry_##name = Launch<name>::entry;

@@ -13,6 +13,7 @@ struct Machine {
 
 struct Entry {
     int parameter_count;
+    bool flushes_denormals;
     // Turns the device addresses among the arguments into the host's.
     void (*prepare)(Machine* machine, long long* arguments);
     void (*run)(const long long* arguments);

@@ -63,7 +63,7 @@ cdef class Kernel:
         if blocks[0] == 0 or blocks[1] == 0 or blocks[2] == 0:
             return
         cdef cu.CUresult result
-        cdef cu.CUcontext previous = node.gpu.enter()
+        cdef cu.CUcontext previous = node.stream.enter()
         with nogil:
             result = cu.cuLaunchKernel(
                 loaded.function, blocks[0], blocks[1], blocks[2], threads[0], threads[1],

@@ -1,6 +1,8 @@
 cimport cython
-from cuda.bindings.cydriver cimport CUcontext, CUevent, CUfunction, CUmodule, CUresult
+from cuda.bindings.cydriver cimport CUcontext, CUevent, CUfunction, CUmodule, CUresult, CUstream
 from libcpp.vector cimport vector
+
+ctypedef CUresult (*Destroy)(void* handle) noexcept nogil
 
 
 @cython.final
@@ -13,12 +15,18 @@ cdef class Device:
     cdef readonly int multiprocessors
     cdef str fatal_error               # None until the context is lost
     cdef vector[CUevent] spare_events[2]  # without timing, and with
+    cdef list deferred                 # the calls that its next one is to make first
+    cdef CUstream capture_stream       # for a library's calls; made on first use
+    cdef cython.pymutex capture_lock   # held during a capture, and by what would spoil one
 
     # Makes the context current, and returns the one to give to `leave`.
     cdef CUcontext enter(self) except? NULL
     cdef void leave(self, CUcontext previous) noexcept
-    # For destructors: `enter`, unless resources are to be abandoned.
+    # For destructors: `enter`, unless the driver must not be called now. Then they `defer`.
     cdef bint enter_to_free(self, CUcontext* previous) noexcept
+    cdef void defer(self, object function, tuple arguments) noexcept
+    # Destroys one of the driver's objects, now or as soon as it may.
+    cdef void free(self, Destroy destroy, void* handle) noexcept
     # Raises DeviceError or OutOfMemoryError for a failure. `action` follows "could not".
     cdef int check(self, CUresult result, const char* action) except -1
 
@@ -34,5 +42,6 @@ cdef class Module:
 
 
 cdef Device open_device(int index)
+cdef CUresult destroy_graph(void* graph) noexcept nogil
 # Says whether this thread is in a host callback, where CUDA must not be called.
 cdef void mark_callback(bint inside) noexcept nogil

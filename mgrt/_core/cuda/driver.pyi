@@ -5,7 +5,11 @@
 from collections.abc import Callable
 from typing import Any, Final
 
+from mgrt._core.errors import DeviceError, OutOfMemoryError
 from mgrt._core.node import Kernel
+
+class DriverOutOfMemoryError(OutOfMemoryError, DeviceError):
+    """The driver has no memory left for its own use."""
 
 class Device:
     """A GPU."""
@@ -20,7 +24,10 @@ class Device:
         """Call a vendor library's function in this device's context."""
 
     def call_to_free(self, function: Callable[..., Any], *arguments: object) -> None:
-        """`call`, unless resources are to be abandoned."""
+        """`call`, now or as soon as the driver may be called."""
+
+class Disposal:
+    def __call__(self) -> None: ...
 
 class Module:
     """The kernels of a cubin, loaded on a device."""

@@ -17,16 +17,30 @@ from mgrt._core.node import Kernel
 from mgrt._core.probing import OLDEST_DRIVER
 
 cdef extern from *:
-    "static thread_local int mgrt_in_callback;"
+    """
+    static thread_local int mgrt_in_callback, mgrt_entries;
+    static thread_local CUstreamCaptureMode mgrt_capture_mode;
+    """
     bint in_callback "mgrt_in_callback"
+    int entries "mgrt_entries"  # calls of `enter` that have yet to `leave`
+    cu.CUstreamCaptureMode capture_mode "mgrt_capture_mode"
 
 # After one of these, every call in the context fails until the process ends.
 cdef frozenset FATAL_ERRORS = frozenset((214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911))
+cdef frozenset CAPTURE_ERRORS = frozenset((900, 901, 905, 906, 907))
+cdef str CAPTURE_REFUSAL = (
+    "a CUDA graph is being captured, and mgrt's work cannot be part of it; "
+    "call mgrt before or after the capture"
+)
 
 cdef dict devices = {}
 cdef bint started = False
 cdef bint forked = False
 cdef bint exiting = False
+
+
+class DriverOutOfMemoryError(OutOfMemoryError, DeviceError):
+    """The driver has no memory left for its own use."""
 
 
 @cython.final
@@ -43,20 +57,45 @@ cdef class Device:
             raise DeviceError("a callback on a GPU cannot use a GPU")
         if self.fatal_error is not None:
             raise DeviceError(self.fatal_error)
+        for _ in range(len(self.deferred)):
+            if self.deferred:  # a call may have let another thread in
+                function, arguments = self.deferred.pop(0)
+                function(*arguments)
         cdef CUcontext previous = NULL
         self.check(cu.cuCtxGetCurrent(&previous), "read the current context")
         if previous != self.context:
             self.check(cu.cuCtxSetCurrent(self.context), "set the context")
+        _count_entries(1)
         return previous
 
     cdef void leave(self, CUcontext previous) noexcept:
+        _count_entries(-1)
         if previous != NULL and previous != self.context:
             cu.cuCtxSetCurrent(previous)
 
     cdef bint enter_to_free(self, CUcontext* previous) noexcept:
         if forked or exiting or in_callback or self.fatal_error is not None:
             return False
-        return not (cu.cuCtxGetCurrent(previous) or cu.cuCtxSetCurrent(self.context))
+        if cu.cuCtxGetCurrent(previous) or cu.cuCtxSetCurrent(self.context):
+            return False
+        _count_entries(1)
+        return True
+
+    cdef void defer(self, object function, tuple arguments) noexcept:
+        if not (forked or exiting or self.fatal_error is not None):
+            self.deferred.append((function, arguments))
+
+    cdef void free(self, Destroy destroy, void* handle) noexcept:
+        cdef CUcontext previous
+        cdef Disposal disposal
+        if self.enter_to_free(&previous):
+            with nogil:  # it may wait for running kernels
+                destroy(handle)
+            self.leave(previous)
+        else:
+            disposal = Disposal.__new__(Disposal)
+            disposal.device, disposal.destroy, disposal.handle = self, destroy, handle
+            self.defer(disposal, ())
 
     cdef int check(self, CUresult result, const char* action) except -1:
         if result == cu.CUDA_SUCCESS:
@@ -67,7 +106,9 @@ cdef class Device:
                 "only a new process can use it again"
             )
             raise DeviceError(self.fatal_error)
-        kind = OutOfMemoryError if result == cu.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+        if <int>result in CAPTURE_ERRORS:
+            raise DeviceError(f"gpu{self.index} could not {action.decode()}: {CAPTURE_REFUSAL}")
+        kind = DriverOutOfMemoryError if result == cu.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
         raise kind(f"gpu{self.index} could not {action.decode()}: {_describe(result)}")
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
@@ -79,13 +120,45 @@ cdef class Device:
             self.leave(previous)
 
     def call_to_free(self, function: Callable[..., Any], *arguments: object) -> None:
-        """`call`, unless resources are to be abandoned."""
+        """`call`, now or as soon as the driver may be called."""
         cdef CUcontext previous
         if self.enter_to_free(&previous):
             try:
                 function(*arguments)
             finally:
                 self.leave(previous)
+        else:
+            self.defer(self.call_to_free, (function, *arguments))
+
+
+@cython.final
+@cython.internal
+@cython.no_gc
+cdef class Disposal:
+    cdef Device device
+    cdef Destroy destroy
+    cdef void* handle
+
+    def __call__(self) -> None:
+        self.device.free(self.destroy, self.handle)
+
+
+cdef void _count_entries(int change) noexcept:
+    """Under a caller's strict capture, our waits and allocations would spoil it. So relax it."""
+    global entries, capture_mode
+    if entries == 0:
+        capture_mode = cu.CU_STREAM_CAPTURE_MODE_RELAXED
+    if entries == 0 or entries + change == 0:
+        cu.cuThreadExchangeStreamCaptureMode(&capture_mode)
+    entries += change
+
+
+cdef CUresult destroy_graph(void* graph) noexcept nogil:
+    return cu.cuGraphDestroy(<cu.CUgraph>graph)
+
+
+cdef CUresult _unload(void* module) noexcept nogil:
+    return cu.cuModuleUnload(<cu.CUmodule>module)
 
 
 @cython.final
@@ -104,11 +177,8 @@ cdef class Module:
         device.check(result, "load kernels")
 
     def __dealloc__(self):
-        cdef CUcontext previous
-        if self.handle != NULL and self.device.enter_to_free(&previous):
-            with nogil:
-                cu.cuModuleUnload(self.handle)
-            self.device.leave(previous)
+        if self.handle != NULL:
+            self.device.free(_unload, self.handle)
 
     cdef CUfunction function(self, str name) except NULL:
         cdef bytes encoded = name.encode()
@@ -139,7 +209,7 @@ cdef Device open_device(int index):
     cdef cu.CUdevice handle
     cdef char name[256]
     cdef CUresult result
-    device.index = index
+    device.index, device.deferred = index, []
     device.check(cu.cuDeviceGet(&handle, index), "be opened")
     device.check(cu.cuDeviceGetName(name, sizeof(name), handle), "give its name")
     device.name = name.decode()

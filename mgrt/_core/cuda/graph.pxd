@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
 from mgrt._core.cuda.driver cimport Device
+from mgrt._core.cuda.library cimport LibraryKernel
 from mgrt._core.node cimport Launch
 
 
@@ -23,13 +24,16 @@ cdef class KernelChain:
     cdef CUgraph graph  # kept, because updates name its nodes
     cdef CUgraphExec executable
     cdef vector[KernelNode] nodes
+    cdef list libraries   # each node's LibraryKernel, or None
+    cdef list algorithms  # of each node that is the library's graph, and None for a kernel
     cdef Launch idle
     cdef object code_owner  # so that no module is unloaded while a graph refers to it
 
-    cdef int append(self, const Launch* call) except -1
+    cdef int append(self, const Launch* call, LibraryKernel library) except -1
     cdef int instantiate(self) except -1
     # Changes a call for later launches. It costs nothing much if the call is the same.
-    cdef int update(self, size_t position, const Launch* call) except -1
+    # False if only a new chain can make that call.
+    cdef bint update(self, size_t position, const Launch* call) except -1
     cdef int launch(self, CUstream stream) except -1
 
 

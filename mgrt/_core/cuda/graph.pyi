@@ -8,4 +8,5 @@ class KernelChain:
     """A call with no tasks becomes a copy of nothing rather than a disabled node.
 
     Each kernel waits only for the one before it, so every link of the chain has to do its wait.
+    A library's kernels promise no such wait, so they overlap neither of their neighbours.
     """

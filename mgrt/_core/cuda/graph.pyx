@@ -6,7 +6,8 @@ from libc.stdint cimport INT32_MAX, int64_t
 from libc.string cimport memcmp, memset
 from libcpp.vector cimport vector
 
-from mgrt._core.cuda.driver cimport Device, Module
+from mgrt._core.cuda.driver cimport Device, Module, destroy_graph
+from mgrt._core.cuda.library cimport LibraryKernel, Recording
 from mgrt._core.node cimport Kernel, Launch
 
 from mgrt._core.cuda import nvrtc
@@ -36,28 +37,34 @@ cdef class KernelChain:
     """A call with no tasks becomes a copy of nothing rather than a disabled node.
 
     Each kernel waits only for the one before it, so every link of the chain has to do its wait.
+    A library's kernels promise no such wait, so they overlap neither of their neighbours.
     """
 
     def __dealloc__(self):
-        cdef cu.CUcontext previous
-        if self.graph != NULL and self.device.enter_to_free(&previous):
-            if self.executable != NULL:
-                cu.cuGraphExecDestroy(self.executable)
-            cu.cuGraphDestroy(self.graph)
-            self.device.leave(previous)
+        if self.executable != NULL:
+            self.device.free(_destroy_executable, self.executable)
+        if self.graph != NULL:
+            self.device.free(destroy_graph, self.graph)
 
-    cdef int append(self, const Launch* call) except -1:
+    cdef int append(self, const Launch* call, LibraryKernel library) except -1:
         if call.tasks == 0:
             call = &self.idle
+        cdef Recording recording = _recording(library, call)
         cdef KernelNode node
         cdef vector[void*] pointers
-        cdef cu.CUDA_KERNEL_NODE_PARAMS parameters = _parameters(call, pointers)
-        self.device.check(
-            cu.cuGraphAddKernelNode(&node.handle, self.graph, NULL, 0, &parameters), "add a kernel"
-        )
+        cdef cu.CUDA_KERNEL_NODE_PARAMS parameters
+        cdef cu.CUresult result
+        if recording is None:
+            parameters = _parameters(call, pointers)
+            result = cu.cuGraphAddKernelNode(&node.handle, self.graph, NULL, 0, &parameters)
+        else:
+            result = cu.cuGraphAddChildGraphNode(&node.handle, self.graph, NULL, 0, recording.graph)
+        self.device.check(result, "add a kernel")
+        self.libraries.append(library)
+        self.algorithms.append(_algorithm(recording))
         cdef cu.CUgraphEdgeData edge
         memset(&edge, 0, sizeof(edge))
-        if self.device.capability >= FIRST_TO_OVERLAP:
+        if self.device.capability >= FIRST_TO_OVERLAP and not any(self.algorithms[-2:]):
             edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
             edge.type = cu.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
         cdef cu.CUgraphNode before
@@ -77,7 +84,7 @@ cdef class KernelChain:
             result = cu.cuGraphInstantiate(&self.executable, self.graph, 0)
         return self.device.check(result, "instantiate a graph")
 
-    cdef int update(self, size_t position, const Launch* call) except -1:
+    cdef bint update(self, size_t position, const Launch* call) except -1:
         if call.tasks == 0:
             call = &self.idle
         cdef KernelNode* node = &self.nodes[position]
@@ -86,15 +93,22 @@ cdef class KernelChain:
             and node.tasks == call.tasks
             and memcmp(node.arguments.data(), call.arguments, 8 * call.argument_count) == 0
         ):
-            return 0
+            return True
+        cdef Recording recording = _recording(self.libraries[position], call)
+        if _algorithm(recording) != self.algorithms[position]:
+            return False
         cdef vector[void*] pointers
-        cdef cu.CUDA_KERNEL_NODE_PARAMS parameters = _parameters(call, pointers)
-        self.device.check(
-            cu.cuGraphExecKernelNodeSetParams(self.executable, node.handle, &parameters),
-            "update a graph",
-        )
+        cdef cu.CUDA_KERNEL_NODE_PARAMS parameters
+        if recording is None:
+            parameters = _parameters(call, pointers)
+            self.device.check(
+                cu.cuGraphExecKernelNodeSetParams(self.executable, node.handle, &parameters),
+                "update a graph",
+            )
+        elif cu.cuGraphExecChildGraphNodeSetParams(self.executable, node.handle, recording.graph):
+            return False  # the driver may refuse any change that it cannot make in place
         _remember(node, call)
-        return 0
+        return True
 
     cdef int launch(self, cu.CUstream stream) except -1:
         cdef cu.CUresult result
@@ -103,10 +117,24 @@ cdef class KernelChain:
         return self.device.check(result, "launch a graph")
 
 
+cdef cu.CUresult _destroy_executable(void* executable) noexcept nogil:
+    return cu.cuGraphExecDestroy(<cu.CUgraphExec>executable)
+
+
+cdef inline Recording _recording(LibraryKernel library, const Launch* call):
+    is_own = library is not None and call.function == library.function  # and not the idle call
+    return library.record(call) if is_own else None
+
+
+cdef inline bytes _algorithm(Recording recording):
+    return None if recording is None else recording.algorithm
+
+
 cdef KernelChain new_chain(Device device, object code_owner):
     cdef KernelChain chain = KernelChain.__new__(KernelChain)
     chain.device = device
     chain.code_owner = code_owner
+    chain.libraries, chain.algorithms = [], []
     chain.idle = copy_call(device, NOTHING_TO_COPY)
     chain.idle.tasks = 1
     device.check(cu.cuGraphCreate(&chain.graph, 0), "make a graph")

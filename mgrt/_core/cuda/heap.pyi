@@ -7,7 +7,12 @@ too few pages for a new one, those of the idle ranges are mapped there instead. 
 make a block of their total size, while live blocks keep their addresses and nothing is copied.
 """
 
+from cuda.bindings import cydriver as cu
+
 from mgrt._core.memory import Heap
 
 class Range: ...
-class DeviceHeap(Heap): ...
+
+class DeviceHeap(Heap):
+    def free_unpaged(self, address: cu.CUdeviceptr, nbytes: int) -> None: ...
+    def free_spare(self) -> None: ...

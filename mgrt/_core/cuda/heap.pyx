@@ -47,7 +47,7 @@ cdef class DeviceHeap(Heap):
         cdef Range block = self.pop_spare(count) if nbytes > LARGEST_UNPAGED else None
         cdef cu.CUcontext previous
         if block is None:
-            previous = self.device.enter()
+            previous = self.stream.enter()
             try:
                 if nbytes <= LARGEST_UNPAGED:
                     return self.allocate_unpaged(nbytes)
@@ -60,14 +60,8 @@ cdef class DeviceHeap(Heap):
         return <void*>block.address
 
     cdef void give(self, void* address, int64_t nbytes) noexcept:
-        cdef cu.CUcontext previous
         if nbytes <= LARGEST_UNPAGED:
-            if self.device.enter_to_free(&previous):
-                self.count(-nbytes)
-                with nogil:
-                    cu.cuStreamSynchronize(self.stream.handle)
-                    cu.cuMemFree(<cu.CUdeviceptr>address)
-                self.device.leave(previous)
+            self.free_unpaged(<size_t>address, nbytes)
             return
         cdef Range block = self.live.pop(<cu.CUdeviceptr>address)
         cdef int64_t size = block.pages.size() * self.page_bytes
@@ -79,13 +73,29 @@ cdef class DeviceHeap(Heap):
             self.trim()
 
     cdef void trim(self) noexcept:
+        if self.spare:
+            self.free_spare()
+
+    def free_unpaged(self, cu.CUdeviceptr address, int64_t nbytes) -> None:
+        cdef cu.CUcontext previous
+        if not self.stream.enter_idle(&previous):
+            self.device.defer(self.free_unpaged, (address, nbytes))
+            return
+        self.count(-nbytes)
+        with nogil:
+            cu.cuMemFree(address)
+        self.device.leave(previous)
+
+    def free_spare(self) -> None:
         cdef vector[Page] pages
         cdef cu.CUcontext previous
-        if self.spare and self.device.enter_to_free(&previous):
-            while self.spare:
-                self.unmap(self.pop_spare(next(iter(self.spare))), pages)
-            self.release(pages, 0)
-            self.device.leave(previous)
+        if not self.stream.enter_idle(&previous):
+            self.device.defer(self.free_spare, ())
+            return
+        while self.spare:
+            self.unmap(self.pop_spare(next(iter(self.spare))), pages)
+        self.release(pages, 0)
+        self.device.leave(previous)
 
     cdef int64_t largest_idle(self) except -1:
         return max(self.spare, default=0) * self.page_bytes
@@ -163,7 +173,8 @@ cdef class DeviceHeap(Heap):
                 if result == cu.CUDA_SUCCESS:
                     result = cu.cuMemSetAccess(block.address, size, &access, 1)
                 if result != cu.CUDA_SUCCESS:
-                    cu.cuMemUnmap(block.address, mapped * self.page_bytes)
+                    if mapped:
+                        cu.cuMemUnmap(block.address, mapped * self.page_bytes)
                     cu.cuMemAddressFree(block.address, size)
         if result != cu.CUDA_ERROR_OUT_OF_MEMORY:
             self.device.check(result, "map pages")

@@ -6,6 +6,7 @@ from libcpp.vector cimport vector
 
 from mgrt._core.cuda.driver cimport Device
 from mgrt._core.cuda.graph cimport KernelChain, copy_call, launch_kernel, new_chain
+from mgrt._core.cuda.library cimport LibraryKernel
 from mgrt._core.cuda.pinned cimport pin
 from mgrt._core.cuda.staging cimport Staging
 from mgrt._core.cuda.stream cimport Stream
@@ -51,7 +52,7 @@ cdef class GraphLauncher(Launcher):
         cdef int position
         for position in range(external_count):
             staged |= externals[position].on_host
-        cdef CUcontext previous = self.device.enter()
+        cdef CUcontext previous = self.stream.enter()
         try:
             if staged:
                 self._run_staged(externals, external_count, program)
@@ -108,16 +109,21 @@ cdef class GraphLauncher(Launcher):
             launch_kernel(self.device, self.stream.handle, &copy)
 
     cdef int queue_step(self, const Step* step, Status* status) except -1:
-        return self.node.launch(&step.launch)
+        cdef LibraryKernel library = self._library(step - self.steps)
+        if library is None or not library.queue(&step.launch, self.stream.handle):
+            self.node.launch(&step.launch)
+
+    cdef LibraryKernel _library(self, int step):
+        kernel = self.code[self.first_step + step].kernel
+        return kernel if type(kernel) is LibraryKernel else None
 
     cdef int _launch(self, int shape, Status* status, object program) except -1:
         if settings.observing:
             return self._launch_singly(shape, status, program)
         cdef KernelChain chain = self.chains[shape]
-        if chain is None:
+        if chain is None or not self._update(chain, shape):
+            self.chains[shape] = None  # as a part of it may have been updated
             chain = self.chains[shape] = self._build(shape, program.steps)
-        else:
-            self._update(chain, shape)
         self.rebound[shape] = False
         return chain.launch(self.stream.handle)
 
@@ -127,16 +133,17 @@ cdef class GraphLauncher(Launcher):
         cdef int step
         if shape & COPIES_IN:
             copy = copy_call(self.device, self.staging.copy_in)
-            chain.append(&copy)
+            chain.append(&copy, None)
         for step in range(self.step_count):
-            chain.append(&self.steps[step].launch)
+            chain.append(&self.steps[step].launch, self._library(step))
         if shape & COPIES_OUT:
             copy = copy_call(self.device, self.staging.copy_out)
-            chain.append(&copy)
+            chain.append(&copy, None)
         chain.instantiate()
         return chain
 
-    cdef int _update(self, KernelChain chain, int shape) except -1:
+    cdef bint _update(self, KernelChain chain, int shape) except -1:
+        cdef bint updated = True
         cdef Launch copy
         cdef int position, step, first = 0
         if shape & COPIES_IN:
@@ -145,17 +152,17 @@ cdef class GraphLauncher(Launcher):
             first = 1
         if self.rebound[shape]:
             for step in range(self.step_count):
-                chain.update(first + step, &self.steps[step].launch)
+                updated = updated and chain.update(first + step, &self.steps[step].launch)
         else:
             for position in range(self.patch_count):
                 step = self.patches[position].step
-                chain.update(first + step, &self.steps[step].launch)
+                updated = updated and chain.update(first + step, &self.steps[step].launch)
             for check in self.checks:
                 chain.update(first + check.step, &self.steps[check.step].launch)
         if shape & COPIES_OUT:
             copy = copy_call(self.device, self.staging.copy_out)
             chain.update(first + self.step_count, &copy)
-        return 0
+        return updated
 
 
 cdef Storage _new_status(Device device):

@@ -44,7 +44,10 @@ cdef class CudaNode(CompNode):
 
     def _follow_all(self) -> None:
         """Make later work wait for all that any library has queued on this device."""
-        self.stream.follow_context()
+        try:
+            self.stream.follow_context()
+        except DeviceError:  # in a callback or a capture; a destructor's call cannot be repeated
+            self.gpu.defer(self._follow_all, ())
 
     cdef int upload(self, void* destination, const void* source, size_t nbytes) except -1:
         if nbytes == 0:
@@ -55,7 +58,7 @@ cdef class CudaNode(CompNode):
                 staged = pin(self.gpu, nbytes)
                 source = memcpy(staged.address, source, nbytes)
         cdef cu.CUresult result
-        cdef cu.CUcontext previous = self.gpu.enter()
+        cdef cu.CUcontext previous = self.stream.enter()
         with nogil:
             result = cu.cuMemcpyHtoDAsync(
                 <cu.CUdeviceptr>destination, source, nbytes, self.stream.handle
@@ -69,7 +72,7 @@ cdef class CudaNode(CompNode):
         if nbytes == 0:
             return self.stream.drain()
         cdef cu.CUresult result
-        cdef cu.CUcontext previous = self.gpu.enter()
+        cdef cu.CUcontext previous = self.stream.enter()
         with nogil:
             result = cu.cuMemcpyDtoHAsync(
                 destination, <cu.CUdeviceptr>source, nbytes, self.stream.handle
@@ -82,7 +85,7 @@ cdef class CudaNode(CompNode):
         cdef cu.CUcontext origin = (<CudaNode?>peer).gpu.context
         cdef cu.CUdeviceptr target = <cu.CUdeviceptr>destination, start = <cu.CUdeviceptr>source
         cdef cu.CUresult result
-        cdef cu.CUcontext previous = self.gpu.enter()
+        cdef cu.CUcontext previous = self.stream.enter()
         with nogil:
             if origin == self.gpu.context:
                 result = cu.cuMemcpyDtoDAsync(target, start, nbytes, self.stream.handle)
@@ -96,7 +99,7 @@ cdef class CudaNode(CompNode):
     cdef int launch(self, const Launch* launch) except -1:
         if launch.tasks == 0:
             return 0
-        cdef cu.CUcontext previous = self.gpu.enter()
+        cdef cu.CUcontext previous = self.stream.enter()
         try:
             return launch_kernel(self.gpu, self.stream.handle, launch)
         finally:
@@ -118,7 +121,7 @@ cdef class CudaNode(CompNode):
 
     cdef int queue_callback(self, Job job) except -1:
         cdef cu.CUresult result
-        cdef cu.CUcontext previous = self.gpu.enter()
+        cdef cu.CUcontext previous = self.stream.enter()
         with nogil:
             result = cu.cuLaunchHostFunc(self.stream.handle, <cu.CUhostFn>_call_back, <void*>job)
         self.gpu.leave(previous)

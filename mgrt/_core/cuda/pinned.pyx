@@ -39,14 +39,11 @@ cdef class PinnedHeap(Heap):
         return <void*><size_t>addresses.pop()
 
     cdef void give(self, void* address, int64_t nbytes) noexcept:
-        cdef cu.CUcontext previous
         if nbytes <= LARGEST_IN_SLAB:
             self.spare[nbytes].append(<size_t>address)
-        elif self.device.enter_to_free(&previous):
+        else:
             self.count(-nbytes)
-            with nogil:
-                cu.cuMemFreeHost(address)
-            self.device.leave(previous)
+            self.device.free(_unpin, address)
 
     cdef void* pin(self, int64_t nbytes) except? NULL:
         cdef void* address = NULL
@@ -62,6 +59,10 @@ cdef class PinnedHeap(Heap):
         self.device.check(result, "pin host memory")
         self.count(nbytes)
         return address
+
+
+cdef cu.CUresult _unpin(void* address) noexcept nogil:
+    return cu.cuMemFreeHost(address)
 
 
 cdef Allocator pinned_allocator(Device device):

@@ -1,5 +1,5 @@
 cimport cython
-from cuda.bindings.cydriver cimport CUevent, CUstream
+from cuda.bindings.cydriver cimport CUcontext, CUevent, CUstream
 
 from mgrt._core.cuda.driver cimport Device
 from mgrt._core.node cimport Event
@@ -12,6 +12,11 @@ cdef class Stream:
     cdef Device device
     cdef CUstream handle
     cdef object owner  # of a caller's
+
+    # The device's `enter`, which also refuses a stream that a caller is capturing into a graph.
+    cdef CUcontext enter(self) except? NULL
+    # The device's `enter_to_free`, and a wait for this stream's work. False if either cannot be.
+    cdef bint enter_idle(self, CUcontext* previous) noexcept
 
     cdef int drain(self) except -1
     # An event after its work so far. The caller fills in the node.

@@ -17,9 +17,28 @@ cdef dict streams = {}
 cdef class Stream:
     """A queue on a device."""
 
+    cdef cu.CUcontext enter(self) except? NULL:
+        cdef cu.CUcontext previous = self.device.enter()
+        cdef cu.CUresult result = _capture_error(self.handle)
+        if result != cu.CUDA_SUCCESS:
+            self.device.leave(previous)
+            self.device.check(result, "use a stream")
+        return previous
+
+    cdef bint enter_idle(self, cu.CUcontext* previous) noexcept:
+        if not self.device.enter_to_free(previous):
+            return False
+        cdef cu.CUresult result = _capture_error(self.handle)
+        if result == cu.CUDA_SUCCESS:
+            with nogil:
+                result = cu.cuStreamSynchronize(self.handle)
+        if result != cu.CUDA_SUCCESS:
+            self.device.leave(previous[0])
+        return result == cu.CUDA_SUCCESS
+
     cdef int drain(self) except -1:
         cdef cu.CUresult result
-        cdef cu.CUcontext previous = self.device.enter()
+        cdef cu.CUcontext previous = self.enter()
         with nogil:
             result = cu.cuStreamSynchronize(self.handle)
         self.device.leave(previous)
@@ -28,7 +47,7 @@ cdef class Stream:
     cdef CudaEvent record(self, bint timing):
         cdef CudaEvent event = _new_event(self.device, timing)
         cdef cu.CUresult result
-        cdef cu.CUcontext previous = self.device.enter()
+        cdef cu.CUcontext previous = self.enter()
         with nogil:
             result = cu.cuEventRecord(event.handle, self.handle)
         self.device.leave(previous)
@@ -37,7 +56,7 @@ cdef class Stream:
 
     cdef int follow(self, CudaEvent event) except -1:
         cdef cu.CUresult result
-        cdef cu.CUcontext previous = self.device.enter()
+        cdef cu.CUcontext previous = self.enter()
         with nogil:
             result = cu.cuStreamWaitEvent(self.handle, event.handle, 0)
         self.device.leave(previous)
@@ -46,9 +65,10 @@ cdef class Stream:
     cdef int follow_context(self) except -1:
         cdef CudaEvent event = _new_event(self.device, False)
         cdef cu.CUresult result
-        cdef cu.CUcontext previous = self.device.enter()
+        cdef cu.CUcontext previous = self.enter()
         with nogil:
-            result = cu.cuCtxRecordEvent(self.device.context, event.handle)
+            with self.device.capture_lock:
+                result = cu.cuCtxRecordEvent(self.device.context, event.handle)
         self.device.leave(previous)
         self.device.check(result, "record an event for all its streams")
         return self.follow(event)
@@ -92,6 +112,15 @@ cdef class CudaEvent(Event):
         self.device.leave(previous)
         self.device.check(result, "time two events")
         return milliseconds * 1e-3
+
+
+cdef cu.CUresult _capture_error(cu.CUstream stream) noexcept:
+    """A captured run would replay on memory that has since been reused."""
+    cdef cu.CUstreamCaptureStatus status = cu.CU_STREAM_CAPTURE_STATUS_NONE
+    cdef cu.CUresult result = cu.cuStreamIsCapturing(stream, &status)
+    if result == cu.CUDA_SUCCESS and status != cu.CU_STREAM_CAPTURE_STATUS_NONE:
+        return cu.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+    return result
 
 
 cdef CudaEvent _new_event(Device device, bint timing):
