@@ -284,3 +284,16 @@ def test_a_forked_child_is_refused_and_the_parent_goes_on():
     """
     child, parent = in_new_process(script).splitlines()
     assert "'spawn'" in child and parent == "0 [2. 2.]"
+
+
+def test_nvrtc_compiles_with_our_options_and_never_from_the_drivers_cache(calls):
+    """That cache ignores `--ftz`. NVRTC reaches it through a table that only a real driver has."""
+    script = """
+        from mgrt._core.cuda import nvrtc
+
+        source = 'extern "C" __global__ void twice(float* x) { *x += *x; }'
+        plain = nvrtc.compile_cubin(source, 90, {})
+        with mgrt.env.override(flush_denormals=True):
+            print(nvrtc.compile_cubin(source, 90, {}) != plain, standin.count("export table"))
+    """
+    assert in_new_process(script) == "True 0\n"

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import standin
 from queues import GPUS, QUEUES, needs_cuda, open_node, run_script, stalled
 
 import mgrt
@@ -117,10 +116,9 @@ def test_profiling_sees_each_round_of_a_loop(node):
 
 
 def test_denormals_are_flushed_only_in_kernels_and_only_on_request(node):
-    if not node.addressable and not standin.activate():
-        pytest.skip("the stand-in driver does not apply NVRTC's flags")
     tiny = np.full(1 << 20, 1e-40, np.float32)
     x = mgrt.asarray(tiny, device=node)
+    assert (x + x).numpy().all()  # first, so that every cache has the same kernel unflushed
     with env.override(flush_denormals=True, max_threads=2):
         flushed = x + x
         assert (tiny + tiny).all()

@@ -13,7 +13,8 @@ from mgrt._core.env import env
 from mgrt._core.errors import DeviceError
 
 # The kernel language says where a fused multiply-add goes, so the compiler must add none.
-OPTIONS = ("--std=c++17", "--fmad=false", "--minimal", "--disable-warnings")
+# Beside a real driver NVRTC caches cubins, and in 13.0 its key for them leaves out `--ftz`.
+OPTIONS = ("--std=c++17", "--fmad=false", "--minimal", "--disable-warnings", "--no-cache")
 INTRINSICS = Path(__file__).with_name("intrinsics.cuh").read_text()
 
 
