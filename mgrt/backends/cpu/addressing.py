@@ -10,9 +10,8 @@ from mgrt._core import sizes
 from mgrt._core.sizes import Expr, coefficient, nonnegative, substitute, symbols_of
 from mgrt.backends.cpu.arithmetic import element_of
 from mgrt.backends.cpu.ir import Function, Value, integer, integers, mangled
-from mgrt.backends.cpu.schedule import power_of_two_above
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import length_of
+from mgrt.kernel.loops import length_of, power_of_two
 from mgrt.kernel.scalar import BOOL, Buffer, Guards
 
 # The variables that count through a vector; the last varies fastest.
@@ -327,7 +326,7 @@ def _idle_lanes(guards: Guards, lanes: Lanes) -> set[int]:
 
 def _rounded(span: int, width: int) -> int:
     """The length of the vector through which to reach `span` elements."""
-    return span if span == width else power_of_two_above(span)
+    return span if span == width else power_of_two(span)
 
 
 def _stored_as(buffer: Buffer) -> str:

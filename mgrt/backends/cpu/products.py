@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, substitute
-from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule, Stream, power_of_two_above
+from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule, Stream
 from mgrt.backends.cpu.target import Target
 from mgrt.kernel import scalar
-from mgrt.kernel.loops import TYPICAL_SIZE, Nest, factors, length_of, stride, typical
+from mgrt.kernel.loops import TYPICAL_SIZE, Nest, factors, length_of, power_of_two, stride, typical
 from mgrt.kernel.normal_form import Run, contiguous_runs
 from mgrt.kernel.packing import is_packable_now, pack, stored_apart
 from mgrt.kernel.scalar import Scalar
@@ -200,7 +200,7 @@ def _tiles(
     """The tiles whose accumulators, weights and one input fit in the registers."""
     lanes = target.lanes(found.node.dtype.itemsize) // split
     if not found.weights.attribute.buffer.padded and isinstance(extent_of(column), int):
-        lanes = min(lanes, power_of_two_above(length_of(column)))
+        lanes = min(lanes, power_of_two(length_of(column)))
     most = ceil_div(length_of(column), lanes)
     if not isinstance(extent_of(column), int):
         most = target.registers // 2 if row is None else target.registers // 8
@@ -212,7 +212,7 @@ def _tiles(
             yield Loop(column, lanes, vectors), None
         return
     height = extent_of(row)
-    row_lanes = min(split, power_of_two_above(height)) if isinstance(height, int) else split
+    row_lanes = min(split, power_of_two(height)) if isinstance(height, int) else split
     # Rows that are a run-time distance apart each take an integer register.
     tallest = 14 if isinstance(coefficient(found.inputs.attribute.position, row), int) else 8
     for vectors in range(1, min(most, 6) + 1):

@@ -96,8 +96,3 @@ class Schedule:
                 return shareable[:depth]
             tasks *= max(lowest(extent_of(loop.axis)) / (loop.lanes * loop.unroll), 1)
         return shareable
-
-
-def power_of_two_above(number: int) -> int:
-    """The least power of two that is at least `number`."""
-    return 1 << (number - 1).bit_length()

@@ -6,10 +6,10 @@ from mgrt._core import sizes
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product
 from mgrt.backends.cpu.addressing import SHORTEST_RUN
 from mgrt.backends.cpu.products import LATENCY_SLOTS, LONG_EPILOGUE
-from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule, power_of_two_above
+from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule
 from mgrt.backends.cpu.target import Target
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Store, factors, length_of, row_major, stride
+from mgrt.kernel.loops import Nest, Store, factors, length_of, power_of_two, row_major, stride
 from mgrt.kernel.normal_form import contiguous_runs
 from mgrt.kernel.packing import is_packable_now, pack
 from mgrt.kernel.pieces import cut_at_guards
@@ -86,7 +86,7 @@ def _few(axis: Expr) -> int | None:
 
 def _lanes_for(axis: Expr, lanes: int) -> int:
     extent = extent_of(axis)
-    return min(lanes, power_of_two_above(extent)) if isinstance(extent, int) else lanes
+    return min(lanes, power_of_two(extent)) if isinstance(extent, int) else lanes
 
 
 def _unroll_for(axis: Expr, lanes: int, most: int) -> int:
@@ -196,7 +196,7 @@ def _across_terms(
             # Each long row is a stream from memory, and gains only what the rows share.
             shares = any(n.op == "load" and rows[-1] not in n.axes for n in nest.nodes)
             most = min(most, 4 if shares else 2)
-        together = _lanes_for(rows[-1], min(power_of_two_above(most + 1) // 2, lanes))
+        together = _lanes_for(rows[-1], min(power_of_two(most + 1) // 2, lanes))
         loops[-1] = Loop(rows[-1], together)
         vector = (rows[-1],) * (together > 1)
     plans = {}

@@ -15,9 +15,9 @@ from mgrt.backends.cuda.products import Axes, Product, find_product
 from mgrt.backends.cuda.rows import Row
 from mgrt.backends.cuda.staging import Stretch, made_rows, reads_by_row
 from mgrt.backends.cuda.tensor_cores import UNIT, Block, Tile
-from mgrt.backends.cuda.writer import SHARED_BYTES, WARP, KernelWriter, power_of_two, span
+from mgrt.backends.cuda.writer import SHARED_BYTES, WARP, KernelWriter, span
 from mgrt.kernel.chains import Chain
-from mgrt.kernel.loops import Rendered, length_of
+from mgrt.kernel.loops import Rendered, length_of, power_of_two
 
 WARPS = 8
 MOST_UNITS = 4  # across a warp's tile

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from mgrt._core.sizes import Expr, ceil_div
 from mgrt.backends.cuda.expressions import all_of
 from mgrt.backends.cuda.finishing import Finish
-from mgrt.backends.cuda.writer import WARP, KernelWriter, power_of_two, span, vector_width
+from mgrt.backends.cuda.writer import WARP, KernelWriter, span, vector_width
 from mgrt.kernel import scalar
-from mgrt.kernel.loops import Nest, Rendered, stride, typical
+from mgrt.kernel.loops import Nest, Rendered, power_of_two, stride, typical
 from mgrt.kernel.scalar import Scalar
 
 SMALLEST_BLOCK, LARGEST_BLOCK = 128, 1024

@@ -13,9 +13,9 @@ from mgrt._core.sizes import ceil_div, extent_of
 from mgrt.backends.cuda.expressions import all_of, value_type
 from mgrt.backends.cuda.products import Axes, Factor, Product
 from mgrt.backends.cuda.staging import Prologue
-from mgrt.backends.cuda.writer import VECTOR, WARP, KernelWriter, power_of_two, span
+from mgrt.backends.cuda.writer import VECTOR, WARP, KernelWriter, span
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Rendered, typical
+from mgrt.kernel.loops import Nest, Rendered, power_of_two, typical
 
 WARPS = 8  # in a block
 TILES = ((1, 1), (1, 2), (2, 2), (2, 4), (4, 4), (4, 8))

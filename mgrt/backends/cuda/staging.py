@@ -9,10 +9,10 @@ from mgrt._core.sizes import Expr, extent_of, is_axis, symbols_of
 from mgrt.backends.cuda import rows
 from mgrt.backends.cuda.expressions import all_of, memory_type
 from mgrt.backends.cuda.products import Axes, Product
-from mgrt.backends.cuda.writer import WARP, KernelWriter, power_of_two, span
+from mgrt.backends.cuda.writer import WARP, KernelWriter, span
 from mgrt.kernel import Dim
 from mgrt.kernel.chains import Chain
-from mgrt.kernel.loops import Nest, length_of, row_major, stride
+from mgrt.kernel.loops import Nest, length_of, power_of_two, row_major, stride
 from mgrt.kernel.scalar import Buffer
 
 

@@ -29,10 +29,6 @@ def span(axes: Iterable[Expr]) -> Dim:
     return product(map(extent_of, axes))
 
 
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
-
-
 def is_wide(position: Dim, axis: Expr, width: int = VECTOR) -> bool:
     """Whether `width` steps along an axis, from a multiple of that, are one vector of a buffer."""
     return coefficient(position, axis) == 1 and (position - axis) % width == 0
