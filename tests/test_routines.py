@@ -37,7 +37,7 @@ def test_accumulate(kind, dtype, axis, device):
 @pytest.mark.parametrize("kind", [pytest.param("sum", marks=sample), "set", "max", "prod"])
 def test_scatter(kind, axis, device):
     scatter = compiled(routines.scatter, device, axis, kind)
-    for shape, index_shape in [((4, 5, 19), (3, 4)), ((3, 2, 40), (2, 9)), ((2, 3, 4), ())]:
+    for shape, index_shape in [((4, 5, 19), (3, 4)), ((3, 2, 1047), (2, 9)), ((2, 3, 4), ())]:
         x = rng.standard_normal(shape)
         indices = np.asarray(rng.integers(-shape[axis], shape[axis], index_shape))
         updates = np.asarray(rng.standard_normal(np.take(x, indices, axis).shape))
@@ -54,6 +54,15 @@ def test_scatter_checks_its_indices(device):
     scatter = compiled(routines.scatter, device, 0, "set")
     with pytest.raises(IndexError, match=r"index -5 is out of range .* size 4"):
         scatter(np.zeros(4), np.array([1, -5]), np.ones(2))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "i1", "?"])
+def test_scatter_adds_rows_of_narrow_dtypes(dtype):
+    x, updates = (rng.integers(2, size=(rows, 39)).astype(dtype) for rows in (3, 5))
+    indices = np.array([2, 0, 2, -1, 0])
+    found = compiled(routines.scatter, "cpu", 0, "sum")(x, indices, updates)
+    np.add.at(x, indices, updates)
+    np.testing.assert_array_equal(found, x)
 
 
 def awkward(shape, dtype):
@@ -141,6 +150,15 @@ def test_the_first_extreme_is_found_wherever_it_is(dtype):
             x[rng.integers(40, size=20), rng.integers(length, size=20)] = value
         x[0, -1], x[1, -1] = 0, 3
         np.testing.assert_array_equal(both(x), [x.argmax(1), x.argmin(1)])
+
+
+@pytest.mark.usefixtures("_each_vector_width")
+def test_nonzero_at_every_density():
+    nonzero = mgrt.compile(lambda mask: mgrt.nonzero(mask)[0], device="cpu")
+    for length in (100_000, 1, 63, 64, 65, 512, 1500):
+        for density in (0, 0.01, 0.2, 0.6, 1):
+            mask = rng.random(length) < density
+            np.testing.assert_array_equal(nonzero(mask), np.flatnonzero(mask))
 
 
 def test_an_extreme_is_counted_in_row_major_order_whatever_the_layout(device):

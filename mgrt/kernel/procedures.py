@@ -54,6 +54,12 @@ class Array:
     def scratch(dtype: np.dtype, dims: Index) -> Array:
         return Array(Buffer(dtype, product(dims)), dims, dense_strides(dims))
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements follow each other in row-major order."""
+        steps = zip(self.dims, self.strides, dense_strides(self.dims), strict=True)
+        return all(dim == 1 or step == dense for dim, step, dense in steps)
+
     def locate(self, index: Sequence[Position]) -> tuple[Dim, Scalar | None]:
         """An element's position, as an expression and a computed part."""
         known: Dim = 0

@@ -11,7 +11,7 @@ import numpy as np
 
 from mgrt._core.sizes import ceil_div, minimum, product
 from mgrt.kernel import Dim, Index, scalar
-from mgrt.kernel.loops import Nest, dense_strides, index_over, variables_in
+from mgrt.kernel.loops import Nest, index_over, variables_in
 from mgrt.kernel.procedures import Array, Body, Position, Procedure, Result, Rows, fill
 from mgrt.kernel.scalar import INT64, ReductionKind, Scalar
 
@@ -20,6 +20,7 @@ ScatterKind = Literal["set"] | ReductionKind
 
 SCAN_CHUNK = 1024  # elements of a scan in one task
 SCATTER_RUN = 16  # neighbours that one task moves for each index, which share a cache line
+COMPACT_CHUNK = 512  # elements of a mask in one task
 SHORT_SORT = 48  # up to here, insertion beats counting
 RADIX = 256
 
@@ -76,6 +77,12 @@ def wrapped(given: Scalar, length: Dim) -> Scalar:
     return scalar.select(position < 0, position + scalar.index(length), position)
 
 
+def updated(kind: ScatterKind, old: Scalar, new: Scalar) -> Scalar:
+    if kind == "set":
+        return new
+    return scalar.cast(scalar.combine(kind, scalar.widen(old), scalar.widen(new)), new.dtype)
+
+
 def scatter(
     result: Result,
     x: Array,
@@ -93,10 +100,7 @@ def scatter(
     def apply(outside: list[Position], source: list[Position], position: Scalar) -> None:
         target = [*outside[:axis], position, *outside[axis:]]
         new = updates(*outside[:axis], *source, *outside[axis:])
-        if kind != "set":
-            combined = scalar.combine(kind, scalar.widen(result(*target)), scalar.widen(new))
-            new = scalar.cast(combined, new.dtype)
-        code.write(result, target, new)
+        code.write(result, target, updated(kind, result(*target), new))
 
     @contextmanager
     def each_index() -> Iterator[tuple[list[Position], Scalar]]:
@@ -123,6 +127,24 @@ def scatter(
 
 
 IN_PLACE = {scatter}  # the routines whose result may take their first operand's buffer
+
+
+def ranks_of_chunk(totals: Array, chunk: Dim, count: Dim) -> tuple[Scalar, Scalar]:
+    """The part of a compaction's result that a chunk fills. Wild totals cannot lead outside."""
+    return scalar.maximum(totals(chunk), 0), scalar.minimum(totals(chunk + 1), scalar.index(count))
+
+
+def compact(result: Array, mask: Array, totals: Array, count: Dim) -> list[Nest]:
+    (chunk,), axes = index_over("chunk", [totals.dims[0] - 1])
+    code = Procedure()
+    position = code.variable(chunk * COMPACT_CHUNK)
+    rank, end = map(code.variable, ranks_of_chunk(totals, chunk, count))
+    # Each position is written, and stays only if it is true, so no branch depends on the mask.
+    with code.repeat_while((rank < end) & (position < scalar.index(mask.dims[0]))):
+        code.write(result, [rank], position)
+        code.let(rank, rank + scalar.cast(mask(position), INT64))
+        code.let(position, position + 1)
+    return [code.nest(axes, result, 16 * COMPACT_CHUNK)]
 
 
 def sort_key(x: Scalar) -> Scalar:
@@ -240,10 +262,8 @@ def locate(
         kept = [axis for axis in range(len(result.dims)) if not (keepdims and axis in axes)]
         dims, strides = (tuple(each[a] for a in kept) for each in (result.dims, result.strides))
         return along(Array(result.buffer, dims, strides), x, kind, *axes)
-    steps = zip(x.dims, x.strides, dense_strides(x.dims), strict=True)
-    is_dense = all(dim == 1 or step == dense for dim, step, dense in steps)
-    dense = x if is_dense else Array.scratch(x.buffer.dtype, x.dims)
-    copy = [] if is_dense else [fill(dense, lambda index: x(*index))]
+    dense = x if x.is_dense else Array.scratch(x.buffer.dtype, x.dims)
+    copy = [] if x.is_dense else [fill(dense, lambda index: x(*index))]
     flat = Array(dense.buffer, (product(x.dims),), (1,))
     return [*copy, *along(Array(result.buffer, (), ()), flat, kind, 0)]
 

@@ -66,13 +66,13 @@ def cumulative_prod(
     return _running("prod", x, axis, dtype, include_initial)
 
 
-@fused
 def _difference(x: Array, axis: int) -> Array:
     length = size_max(x.shape[axis] - 1, 0)
     later, earlier = narrow(x, axis, size_min(length, 1), length), narrow(x, axis, 0, length)
     return later != earlier if x.dtype.kind == "b" else later - earlier
 
 
+@fused
 def diff(
     x: ArrayLike,
     /,

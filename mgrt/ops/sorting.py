@@ -36,11 +36,11 @@ def argsort(
     return (x.shape[axis] - 1) - flip(argsort(flip(x, axis=axis), axis=axis), axis=axis)
 
 
-@fused
 def _search(ordered: Array, values: Array, side: str) -> Array:
     return routines.search.apply((ordered, values), (side,))
 
 
+@fused
 def searchsorted(
     x1: ArrayLike,
     x2: ArrayLike,
@@ -59,15 +59,11 @@ def searchsorted(
 
 
 @fused
-def _is_among(values: Array, members: Array, invert: bool) -> Array:
+def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
+    """Whether each element of `x1` equals one of `x2`."""
+    values, members = promoted(x1, x2)
     ordered = sort(reshape(members, -1))
     place = _search(ordered, values, "left")
     # One more element gives the places after the last something to read.
     found = (place < ordered.shape[0]) & (take(pad(ordered, (0, 1)), place) == values)
     return logical_not(found) if invert else found
-
-
-def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
-    """Whether each element of `x1` equals one of `x2`."""
-    values, members = promoted(x1, x2)
-    return _is_among(values, members, bool(invert))

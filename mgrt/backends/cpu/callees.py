@@ -95,6 +95,9 @@ class Code(Function):
         packed = self.pure(f"i{mask.width}", 1, f"bitcast {mask} to i{mask.width}")
         return self.convert("zext", packed, "i64")
 
+    def lowest_bit(self, bits: Value) -> Value:
+        return self.call("llvm.cttz.i64", "i64", 1, bits, integer(0, "i1"))
+
     # Memory
 
     def advance(self, pointer: Value, element: str, steps: Number) -> Value:

@@ -144,7 +144,7 @@ class _Scan:
             # The last lane always matches, in case another thread has changed the elements.
             ended = code.convert("zext", code.apply("icmp eq", at, self.last), "i64")
             matches = code.apply("or", matches, code.apply("shl", ended, self.search.lanes - 1))
-            lane = code.call("llvm.cttz.i64", "i64", 1, matches, integer(0, "i1"))
+            lane = code.lowest_bit(matches)
             return code.apply("icmp eq", matches, 0), [
                 code.add(at, vector.width),
                 code.add(at, lane),

@@ -26,6 +26,10 @@ class Keys(NamedTuple):
     registers: int  # how many the largest network sorts; at least 2 * BLOCK
 
     @property
+    def few(self) -> int:
+        return self.registers * self.lanes
+
+    @property
     def element(self) -> str:
         return f"i{self.bits}"
 
@@ -45,7 +49,7 @@ def quicksort(code: Code, keys: Keys, start: Value, count: Value, by_value: Valu
 
     cut = Callee(divide, keys).call(code, start, count, by_value)
     code.when(code.less(0, cut), sort_both_sides)
-    code.when(code.less(count, keys.registers * keys.lanes + 1), sort_few)
+    code.when(code.less(count, keys.few + 1), sort_few)
 
 
 def divide(code: Code, keys: Keys, start: Value, count: Value, by_value: Value) -> Value:
@@ -69,7 +73,7 @@ def divide(code: Code, keys: Keys, start: Value, count: Value, by_value: Value) 
     def unless_sorted() -> list[Value]:
         return code.when(_has_descent(code, keys, start, count), partition, [integer(0)])
 
-    return code.when(code.less(keys.registers * keys.lanes, count), unless_sorted, [integer(0)])[0]
+    return code.when(code.less(keys.few, count), unless_sorted, [integer(0)])[0]
 
 
 def _sort_few(code: Code, keys: Keys, start: Value, count: Value) -> None:
@@ -215,11 +219,9 @@ class _Partition:
         # Machines permute 128 bits by bytes, and more by words. LLVM finds that in these moves.
         unit = 8 if bits * lanes == 128 else 32
         element, width = f"i{unit}", bits * lanes // unit
-        name = f"@splits.{lanes}.{width}"
-        table = "".join(f"\\{pick:02X}" for pick in _splits(lanes, width // lanes))
-        code.globals[f'{name} = internal constant [{width << lanes} x i8] c"{table}"'] = None
-        row = code.load(Value(name, "ptr"), code.apply("mul", code.bits(mask), width), "i8", width)
-        picks = code.convert("zext", row, element)
+        picks = code.convert(
+            "zext", split_order(code, code.bits(mask), lanes, width // lanes), element
+        )
         units = code.pure(element, width, f"bitcast {vector} to {type_of(element, width)}")
         moved = Value("poison", element, width)
         for lane in range(width):
@@ -228,13 +230,16 @@ class _Partition:
         return code.pure(vector.element, lanes, f"bitcast {moved} to {vector.type}")
 
 
-def _splits(lanes: int, units: int) -> list[int]:
-    """For each mask, the permutation that `split` makes of lanes of several units."""
-    return [
-        lane * units + unit
+def split_order(code: Code, bits: Value, lanes: int, units: int) -> Value:
+    """Bytes that number the units of the lanes whose bits are set, and then those of the others."""
+    table = "".join(
+        f"\\{lane * units + unit:02X}"
         for mask in range(1 << lanes)
         for wanted in (1, 0)
         for lane in range(lanes)
         if mask >> lane & 1 == wanted
         for unit in range(units)
-    ]
+    )
+    name, width = f"@orders.{lanes}.{units}", lanes * units
+    code.globals[f'{name} = internal constant [{width << lanes} x i8] c"{table}"'] = None
+    return code.load(Value(name, "ptr"), code.apply("mul", bits, width), "i8", width)

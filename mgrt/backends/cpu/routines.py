@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from functools import partial
 
+from mgrt.backends.cpu.compacting import compact
 from mgrt.backends.cpu.locating import locate
+from mgrt.backends.cpu.scattering import scatter
 from mgrt.backends.cpu.sorting import argsort, sort
 from mgrt.backends.cpu.target import Target
 from mgrt.kernel import routines
@@ -16,5 +18,7 @@ def bodies_for(target: Target) -> dict[Body, Body]:
         routines.sort: sort,
         routines.argsort: argsort,
         routines.locate: locate,
+        routines.scatter: scatter,
+        routines.compact: compact,
     }
     return {portable: partial(body, target) for portable, body in own.items()}

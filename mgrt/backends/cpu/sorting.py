@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import product as combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -82,20 +83,21 @@ def _sort_rows(target: Target, keys: Array, rows: Rows) -> list[Nest]:
     settings, length = _keys(target, keys.buffer.dtype.itemsize), rows.length
     is_short = isinstance(length, int) and length < LONG_ROW
     levels = 0 if is_short or product(rows.shape) != 1 else LEVELS
-    parts, nests = 1 << levels, []
-    cuts = Array.scratch(INT64, (parts + 1,))
-
+    nests, earlier = [], None
     for level in range(levels + 1):
         (part,), axes = index_over("part", [1 << level])
-        code, span = Procedure(), parts >> level
-        first, last = (
-            scalar.select(scalar.inside([at - 1, parts - 1 - at]), cuts(at), edge)
-            for at, edge in ((part * span, 0), ((part + 1) * span, scalar.index(length)))
+        code = Procedure()
+        first, count = (
+            earlier(part, n) if earlier else scalar.index((0, length)[n]) for n in (0, 1)
         )
-        arguments = keys.pointer(rows.at(first), writable=True), last - first, 0
+        arguments = keys.pointer(rows.at(first), writable=True), count, 0
         if level < levels:
             cut = code.call(Callee(divide, settings), *arguments)
-            code.write(cuts, [part * span + span // 2], first + cut)
+            is_sorted = scalar.equal(cut, 0) & (count > settings.few)
+            halves = (first, cut), (first + cut, scalar.select(is_sorted, 0, count - cut))
+            earlier = Array.scratch(INT64, (2 << level, 2))  # each part's first key and count
+            for side, number in combinations((0, 1), (0, 1)):
+                code.write(earlier, (2 * part + side, number), halves[side][number])
         else:
             code.call(Callee(quicksort, settings), *arguments)
         work = (8 if level < levels else 64) * (length // (1 << level) + 4)

@@ -20,6 +20,7 @@ UNROLLED_OPERATIONS = 2400  # in one trip; past this, unrolling only costs time 
 CHUNK = 1 << 15  # terms of a long reduction in one task
 FEW_RESULTS = 16
 LONG_ROW = 1024  # masking each part of a join out of a row this long costs more than a kernel
+SHORT_ROW_VECTORS = 8
 MAX_PIECES = 8
 MAX_WINDOW = 11  # a window this wide is unrolled, so that neighbouring points share loads
 
@@ -199,6 +200,14 @@ def _across_terms(
         together = _lanes_for(rows[-1], min(power_of_two(most + 1) // 2, lanes))
         loops[-1] = Loop(rows[-1], together)
         vector = (rows[-1],) * (together > 1)
+    counts = [product(map(extent_of, node.attribute.axes)) for node in nest.reductions]
+    is_short = all(
+        isinstance(count, int) and count <= SHORT_ROW_VECTORS * lanes for count in counts
+    )
+    overlapped = bool(rows and others) and is_short
+    if overlapped:
+        # Each pass over a short row waits for the one before, so several rows go side by side.
+        loops[len(rows) - 1] = Loop(rows[-1], 1, _unroll_for(rows[-1], 1, 4))
     plans = {}
     for node in nest.reductions:
         position = _main_position(node)
@@ -206,7 +215,7 @@ def _across_terms(
             node.attribute.axes, key=lambda a: (_is_unit(position, a), length_of(a) >= lanes)
         )
         taken = _lanes_for(last, lanes)
-        copies = _unroll_for(last, taken, min(4, LATENCY_SLOTS // together))
+        copies = 1 if overlapped else _unroll_for(last, taken, min(4, LATENCY_SLOTS // together))
         plans[node] = Accumulation((*map(Loop, outer), Loop(last, taken, copies)), copies)
     return Schedule(loops, vector, plans, shareable=len(rows))
 
