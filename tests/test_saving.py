@@ -299,7 +299,9 @@ def test_other_versions_and_other_files_are_named(path):
         ({"primitive": "teleport"}, "primitive 'teleport'"),
         ({"attributes": [{"record": ["Popen", {"args": "true"}]}]}, "class 'Popen'"),
         ({"attributes": [{"error": "eval"}]}, "error 'eval'"),
-        ({"inputs": [999]}, "malformed"),
+        ({"inputs": [999]}, "reads the value 999"),
+        ({"inputs": None}, "malformed"),
+        ({"attributes": ["fast"]}, "tanh cannot take 1 operands and the attributes"),
     ],
 )
 def test_a_file_can_name_only_what_mgrt_defines(path, change, problem):

@@ -30,9 +30,18 @@ class LimitError(ModelError):
     """A model is past a limit, so nothing more of it should be tried."""
 
 
+def too_many(limit: int, what: str) -> LimitError:
+    return LimitError(f"it has more than {limit:,} {what}, which is mgrt's limit")
+
+
 def check_limit(count: int, limit: int, what: str) -> None:
     if count > limit:
-        raise LimitError(f"it has more than {limit:,} {what}, which is mgrt's limit")
+        raise too_many(limit, what)
+
+
+def check_extent(nodes: int, depth: int) -> None:
+    check_limit(depth, MAX_NESTING, "levels of branches, loops and functions")
+    check_limit(nodes, MAX_NODES, "nodes once functions are expanded and loops unrolled")
 
 
 def check_shape(dims: Sequence[int | Expr], itemsize: int) -> None:

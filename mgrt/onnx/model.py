@@ -10,18 +10,13 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from mgrt._core.errors import GraphError, ModelError
-from mgrt._core.limits import MAX_NESTING, MAX_NODES, check_limit, check_shape
+from mgrt._core.limits import check_extent, check_shape
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, current_graph
 from mgrt.onnx.known import Edge, as_var
 
 # How many nodes this trace has built. A loop builds its body many times.
 _built = ContextVar("built", default=0)
-
-
-def check_extent(nodes: int, depth: int) -> None:
-    check_limit(depth, MAX_NESTING, "levels of branches, loops and functions")
-    check_limit(nodes, MAX_NODES, "nodes once functions are expanded and loops unrolled")
 
 
 class Builder(Protocol):

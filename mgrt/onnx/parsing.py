@@ -12,13 +12,13 @@ import numpy as np
 
 from mgrt._core.errors import ModelError
 from mgrt._core.graph import Constant
-from mgrt._core.limits import LimitError
+from mgrt._core.limits import LimitError, check_extent
 from mgrt._core.node import CompNode
 from mgrt._core.var import untraced
 from mgrt.onnx import functions
 from mgrt.onnx.attributes import read_attributes
 from mgrt.onnx.known import Edge
-from mgrt.onnx.model import Builder, Node, Subgraph, check_extent
+from mgrt.onnx.model import Builder, Node, Subgraph
 from mgrt.onnx.patterns import stabilized
 from mgrt.onnx.protos import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 from mgrt.onnx.registry import converters_of, custom_converters

@@ -123,13 +123,15 @@ class Recording:
         roots = [*results, *updates, *updates.values()]
         self.operators = needed_operators(graph, None, roots, effects=True)
 
-    def replay(self, arguments: Sequence[Any], sizes: dict[Expr, Dim]) -> list[Var]:
+    def replay(
+        self, arguments: Sequence[Any], sizes: dict[Expr, Dim], kind: type[Replay] = Replay
+    ) -> list[Var]:
         """Does the same, writes included, in the graph that is being traced."""
         graph = graph_of(arguments)
         assert graph is not None
         given = (*zip(self.inputs, arguments, strict=True), *self.state.items())
         roots = {value: as_var(each, graph) for value, each in given}
-        replay = Replay(graph, {v: var.value for v, var in roots.items()}, sizes, effects=True)
+        replay = kind(graph, {v: var.value for v, var in roots.items()}, sizes, effects=True)
         with graph.tracing():
             replay.copy(self.operators)
             for written, final in self.updates.items():

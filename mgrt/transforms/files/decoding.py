@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ import numpy as np
 from mgrt._core.dtypes import NAMES, as_dtype
 from mgrt._core.errors import ModelError
 from mgrt._core.graph import Block, Constant, Graph, Scope, Value, primitives
+from mgrt._core.limits import check_extent, check_shape
 from mgrt._core.node import as_node
-from mgrt._core.sizes import maximum, product, symbol
+from mgrt._core.sizes import Expr, maximum, symbol
 from mgrt.kernel import Dim
 from mgrt.transforms.files import vocabulary
+from mgrt.transforms.files.checking import check_declared
 from mgrt.transforms.files.encoding import Json
 
 
@@ -31,19 +34,35 @@ def _known(table: dict[str, Any], what: str, name: str) -> Any:
     return table[name]
 
 
+def entry(what: str, table: Sequence[Any], position: int) -> Any:
+    if type(position) is not int or not 0 <= position < len(table):
+        raise ModelError(f"it refers to {what} {position!r}, but has {len(table)} so far")
+    return table[position]
+
+
+def expect(item: Any, *kinds: type | None) -> Any:
+    """An item of JSON that must be of one of these types."""
+    if not any(item is None if kind is None else type(item) is kind for kind in kinds):
+        raise TypeError(f"expected {kinds[0] and kinds[0].__name__}, got {item!r:.80}")
+    if type(item) is int and abs(item) >= 2**63:
+        raise OverflowError(f"{item!r:.80} needs more than 64 bits")
+    return item
+
+
 class Decoder:
     """Decodes the graphs that share one table of sizes and one of constants."""
 
     def __init__(self, sizes: Sequence[Json], constants: Sequence[Constant]) -> None:
         self.graph = Graph()
         self.values: dict[int, Value] = {}
+        self._depth = 0
         self._records = vocabulary.records()
         self._sizes: list[Dim] = []
         self._readers: dict[str, Callable[[Any], Any]] = {
-            "size": self._sizes.__getitem__,
+            "size": partial(entry, "size", self._sizes),
             "float": float,
             "bytes": bytes.fromhex,
-            "constant": constants.__getitem__,
+            "constant": partial(entry, "constant", constants),
             "block": self._block,
             "dtype": decode_dtype,
             "scalar": lambda pair: decode_dtype(pair[0]).type(self.attribute(pair[1])),
@@ -54,7 +73,7 @@ class Decoder:
             "record": self._record,
         }
         for definition in sizes:
-            self._sizes.append(self._size(definition))
+            self._sizes.append(_bounded(self._size(definition)))
 
     def read_graph(self, operators: Sequence[Json]) -> Graph:
         """A new graph. Until the next, `values` holds its values by their ids in the file."""
@@ -63,7 +82,15 @@ class Decoder:
         return self.graph
 
     def dim(self, encoded: Json) -> Dim:
-        return self._sizes[encoded["size"]] if type(encoded) is dict else operator.index(encoded)
+        is_entry = type(encoded) is dict
+        dim: Dim = entry("size", self._sizes, encoded["size"]) if is_entry else expect(encoded, int)
+        return dim
+
+    def value(self, number: Json) -> Value:
+        if number not in self.values:
+            raise ModelError(f"it reads the value {number!r}, which nothing before defines")
+        self.graph.check_visible(self.values[number])
+        return self.values[number]
 
     def attribute(self, encoded: Json) -> Any:
         if type(encoded) is list:
@@ -76,9 +103,11 @@ class Decoder:
     def _size(self, definition: Json) -> Dim:
         ((kind, parts),) = definition.items()
         if kind == "symbol":
-            return symbol(*parts)
+            name, lowest = parts
+            return symbol(expect(name, str), expect(lowest, int, None))
         if kind == "sum":
-            return sum(product(map(self.dim, factors)) for factors in parts)
+            terms = (_combined(operator.mul, map(self.dim, factors)) for factors in parts)
+            return _combined(operator.add, terms)
         return {"max": maximum, "floordiv": operator.floordiv}[kind](*map(self.dim, parts))
 
     def _record(self, encoded: Json) -> Any:
@@ -88,31 +117,49 @@ class Decoder:
 
     def _block(self, encoded: Json) -> Block:
         block = self.graph.new_block()
+        self._depth += 1
         with self.graph.tracing(block):
             self._operators(encoded["operators"])
-        block.close([self.values[number] for number in encoded["results"]])
+            results = list(map(self.value, encoded["results"]))
+        self._depth -= 1
+        block.close(results)
         return block
 
     def _operators(self, operators: Sequence[Json]) -> None:
+        check_extent(len(self.values) + len(operators), self._depth)
         for encoded in operators:
             self._operator(encoded)
         for encoded in operators:
             for number in encoded.get("dependencies", ()):
-                self.graph.add_dependency(self.values[encoded["id"]], self.values[number])
+                self.graph.add_dependency(self.value(encoded["id"]), self.value(number))
 
     def _operator(self, encoded: Json) -> None:
         outputs = encoded["outputs"]
+        trackers = tuple(expect(tag, str) for tag in encoded.get("trackers", ()))
         op = self.graph.restore(
             _known(primitives, "primitive", encoded["primitive"]),
-            tuple(self.values[number] for number in encoded["inputs"]),
-            self.attribute(encoded.get("attributes", [])),
+            tuple(map(self.value, encoded["inputs"])),
+            self.attribute(expect(encoded.get("attributes", []), list)),
             [(tuple(map(self.dim, v["shape"])), decode_dtype(v["dtype"])) for v in outputs],
             tuple(map(self.dim, encoded.get("assumptions", ()))),
-            encoded.get("location"),
-            Scope(encoded.get("priority"), tuple(encoded.get("trackers", ()))),
+            expect(encoded.get("location"), str, None),
+            Scope(expect(encoded.get("priority"), int, None), trackers),
         )
+        check_declared(op)
         for value, described in zip(op.outputs, outputs, strict=True):
-            self.values[described["id"]] = value
-            value.checkpoint = described.get("checkpoint", False)
+            if self.values.setdefault(described["id"], value) is not value:
+                raise ModelError(f"it defines the value {described['id']!r} twice")
+            value.checkpoint = expect(described.get("checkpoint", False), bool)
             if "name" in described:
                 value.name = described["name"]
+
+
+def _bounded(size: Dim) -> Dim:
+    check_shape([size], 0)
+    for number in (size.constant, *(n for _, n in size.terms)) if type(size) is Expr else [size]:
+        expect(number, int)
+    return size
+
+
+def _combined(operation: Callable[[Dim, Dim], Dim], sizes: Iterable[Dim]) -> Dim:
+    return reduce(lambda left, right: _bounded(operation(left, right)), sizes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,13 @@ import numpy as np
 
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.executable import Executable, Port
-from mgrt._core.graph import Constant, located
+from mgrt._core.graph import Constant
 from mgrt._core.guards import as_dim
+from mgrt._core.limits import check_bools
 from mgrt._core.node import CompNode, as_node
+from mgrt._core.primitive import INPUT
 from mgrt._core.program import ArgumentSpec
+from mgrt._core.provenance import located
 from mgrt._core.sizes import Expr, substitute
 from mgrt._core.tensor import Tensor, from_numpy
 from mgrt._core.var import Var, graph_of, untraced
@@ -21,12 +24,15 @@ from mgrt.compiler import Traced
 from mgrt.kernel import Dim
 from mgrt.transforms.differentiation import declare_weights
 from mgrt.transforms.files import container
+from mgrt.transforms.files.checking import CheckedReplay, check_defined
 from mgrt.transforms.files.coverage import Trace
-from mgrt.transforms.files.decoding import Decoder, decode_dtype
+from mgrt.transforms.files.decoding import Decoder, decode_dtype, entry, expect
 from mgrt.transforms.files.encoding import Json
 from mgrt.transforms.options import GraphOptions
 from mgrt.transforms.ports import pinned
 from mgrt.transforms.replay import Recording
+
+Ports = tuple[Port, ...] | None
 
 # What a document that has the right checksum and the wrong content leads to.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
@@ -47,9 +53,10 @@ def restore(
             function = _read_function(document, arrays, node)
         inputs, outputs = _read_ports(document["inputs"]), _read_ports(document["outputs"])
         options = GraphOptions(**document["options"])
+        for trace in function.traces:
+            _check_ports(trace, inputs, outputs)
     except _MALFORMED as error:
-        problem = error if isinstance(error, ModelError) else f"it is malformed ({error!r})"
-        raise ModelError(f"cannot load {source}: {problem}") from error
+        raise _refusal(f"cannot load {source}", error) from error
     for name, value in (chosen or {}).items():
         setattr(options, name, value)
     return Executable(
@@ -62,21 +69,37 @@ def restore(
     )
 
 
-def _read_ports(ports: Json) -> tuple[Port, ...] | None:
+def _refusal(what: str, error: Exception) -> ModelError:
+    if isinstance(error, KeyError):
+        return ModelError(f"{what}: it is malformed (it lacks {error})")
+    is_own = isinstance(error, ModelError)
+    return ModelError(f"{what}: {error}" if is_own else f"{what}: it is malformed ({error})")
+
+
+def _check_ports(trace: Trace, inputs: Ports, outputs: Ports) -> None:
+    for ports, values in ((inputs, trace.specs), (outputs, trace.traced.outputs)):
+        if ports is not None and len(ports) != len(values):
+            raise ModelError(f"it declares {len(ports)} ports where its graph has {len(values)}")
+
+
+def _read_ports(ports: Json) -> Ports:
     if ports is None:
         return None
     return tuple(
-        Port(p["name"], decode_dtype(p["dtype"]), None if p["shape"] is None else tuple(p["shape"]))
-        for p in ports
+        Port(expect(p["name"], str), decode_dtype(p["dtype"]), _read_shape(p["shape"]))
+        for p in expect(ports, list)
     )
 
 
+def _read_shape(shape: Json) -> tuple[Any, ...] | None:
+    return None if shape is None else tuple(expect(size, int, str, None) for size in shape)
+
+
 def _read_function(document: Json, arrays: dict[str, Any], node: CompNode | None) -> SavedFunction:
-    def read(table: str, prefix: str) -> list[np.ndarray]:
-        return [
-            np.frombuffer(arrays.pop(f"{prefix}.{i}"), decode_dtype(a["dtype"])).reshape(a["shape"])
-            for i, a in enumerate(document[table])
-        ]
+    def read(table: str, prefix: str) -> Iterator[np.ndarray]:
+        for position, array in enumerate(document[table]):
+            data = np.frombuffer(arrays.pop(f"{prefix}.{position}"), decode_dtype(array["dtype"]))
+            yield check_bools(data).reshape(expect(array["shape"], list))
 
     state = [from_numpy(array, node, True) for array in read("state", "state")]
     declare_weights(state)
@@ -84,29 +107,36 @@ def _read_function(document: Json, arrays: dict[str, Any], node: CompNode | None
     traces = list(map(partial(_read_trace, decoder, state), document["traces"]))
     if not traces:
         raise ModelError("it holds no graph")
-    names = [each["name"] for each in document["state"]]
+    names = [expect(each["name"], str) for each in document["state"]]
     return SavedFunction(traces, dict(zip(names, state, strict=True)))
 
 
 def _read_trace(decoder: Decoder, state: list[Tensor], encoded: Json) -> Trace:
-    graph, values = decoder.read_graph(encoded["operators"]), decoder.values
-    inputs = [values[each["value"]] for each in encoded["arguments"]]
+    graph, value = decoder.read_graph(encoded["operators"]), decoder.value
+    arguments = [value(each["value"]) for each in encoded["arguments"]]
     specs = tuple(
-        ArgumentSpec(value.dtype, value.dims, None, each["number"], decoder.attribute(each["size"]))
-        for value, each in zip(inputs, encoded["arguments"], strict=True)
+        ArgumentSpec(x.dtype, x.dims, None, expect(each["number"], bool), _read_size(decoder, each))
+        for x, each in zip(arguments, encoded["arguments"], strict=True)
     )
-    inputs += [values[number] for number, _ in encoded["state"]]
-    positions = {value: position for position, value in enumerate(inputs)}
-    traced = Traced(
-        graph,
-        inputs,
-        specs,
-        [state[position] for _, position in encoded["state"]],
-        [values[number] for number in encoded["results"]],
-        {positions[values[written]]: values[final] for written, final in encoded["updates"]},
-    )
+    live = {value(number): entry("state", state, position) for number, position in encoded["state"]}
+    inputs = [*arguments, *live]
+    leaves = [op.outputs[0] for op in graph.operators if op.primitive is INPUT]
+    if len(inputs) != len(leaves) or set(inputs) != set(leaves):
+        raise ModelError("its arguments and state are not the inputs of its graph")
+    if any((x.dims, x.dtype) != (tensor.dims, tensor.dtype) for x, tensor in live.items()):
+        raise ModelError("its state has other types than its graph reads")
+    positions = {x: position for position, x in enumerate(inputs)}
+    updates = {positions[value(written)]: value(final) for written, final in encoded["updates"]}
+    results = list(map(value, encoded["results"]))
+    traced = Traced(graph, inputs, specs, list(live.values()), results, updates)
     guards, requirements = (list(map(decoder.dim, encoded[k])) for k in ("guards", "requirements"))
+    given = {size for spec in specs for size in (*spec.dims, spec.size)}
+    check_defined([*guards, *requirements, *given], given)
     return Trace(specs, traced, guards, requirements)
+
+
+def _read_size(decoder: Decoder, argument: Json) -> Any:
+    return None if argument["size"] is None else expect(decoder.dim(argument["size"]), Expr)
 
 
 class SavedFunction:
@@ -120,6 +150,14 @@ class SavedFunction:
         return tuple(map(Var, self.traces[0].traced.outputs))
 
     def __call__(self, *arguments: Var) -> list[Var]:
+        try:
+            return self._replay(arguments)
+        except GraphError:
+            raise
+        except _MALFORMED as error:
+            raise _refusal("cannot run the saved executable", error) from error
+
+    def _replay(self, arguments: Sequence[Var]) -> list[Var]:
         graph = graph_of(arguments)
         assert graph is not None
         nearest = None
@@ -127,13 +165,13 @@ class SavedFunction:
             sizes = _bind(trace.specs, arguments)
             if sizes is not None and _hold(graph, trace.guards, sizes):
                 if _hold(graph, trace.requirements, sizes):
-                    return _recording(trace).replay(arguments, sizes)
+                    return _recording(trace).replay(arguments, sizes, CheckedReplay)
                 nearest = nearest or (trace, sizes)
         given = ", ".join(_describe(var, graph.sizes.hints) for var in arguments)
         refusal = f"the saved executable does not serve the arguments ({given})"
         if nearest is not None:
             try:
-                _recording(nearest[0]).replay(arguments, nearest[1])
+                _recording(nearest[0]).replay(arguments, nearest[1], CheckedReplay)
             except GraphError as error:  # an operator can say what is wrong with them
                 error.args = (f"{refusal}: {error}",)
                 raise

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from itertools import combinations
 from typing import Any
 
-from mgrt._core.errors import GraphError
+from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.executable import Executable, Port
-from mgrt._core.graph import Block, Operator, Value
+from mgrt._core.graph import Block, Constant, Operator, Value
 from mgrt._core.primitive import CONSTANT, Kind
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import untraced
@@ -18,6 +18,7 @@ from mgrt.ops.primitives.control import needed_operators
 from mgrt.transforms.captures import overlap
 from mgrt.transforms.files import container
 from mgrt.transforms.files.coverage import Trace, cover
+from mgrt.transforms.files.decoding import Decoder
 from mgrt.transforms.files.encoding import Encoder, Json, array_type, encode_ports
 from mgrt.transforms.files.restoring import SavedFunction, restore
 
@@ -48,7 +49,17 @@ def _pack(executable: Executable) -> list[Any]:
         } | encoder.tables()
         arrays = {f"state.{i}": tensor.numpy() for i, tensor in enumerate(state.named.values())}
         arrays |= {f"constant.{i}": constant.array for constant, i in encoder.constants.items()}
+        _check_readable(document, list(encoder.constants))
         return container.pack(document, arrays)
+
+
+def _check_readable(document: Json, constants: list[Constant]) -> None:
+    try:
+        decoder = Decoder(document["sizes"], constants)
+        for trace in document["traces"]:
+            decoder.read_graph(trace["operators"])
+    except ModelError as error:
+        raise GraphError(f"cannot save what could not be loaded: {error}") from None
 
 
 def _infer_ports(traces: Sequence[Trace]) -> list[Port] | None:
