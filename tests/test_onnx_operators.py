@@ -73,6 +73,7 @@ CASES = [
         IMAGE,
     ),
     case("upsample-9", "y = Upsample(x, s)", IMAGE, 9, s=f32(1, 1, 2, 3)),
+    case("celu-negative", "y = Celu<alpha=-1.5>(x)", IMAGE),
     case("resize-10", "y = Resize(x, s)", IMAGE, 10, s=f32(1, 1, 0.6, 1.5)),
     case("resize-10-linear", 'y = Resize<mode="linear">(x, s)', IMAGE, 10, s=f32(1, 1, 2, 0.75)),
     case("resize-inexact-scale", "y = Resize(x, , s)", (1, 1, 10, 10), s=f32(1, 1, 0.7, 1)),

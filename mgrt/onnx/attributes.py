@@ -13,15 +13,17 @@ from mgrt.onnx.tensors import read_dtype, read_tensor
 
 # The schemas are slow to import. But in nearly all of them a name has the same type, and a test
 # compares this table with them.
+_FLAGS = """
+    align_corners allowzero antialias ceil_mode center_point_box count_include_pad detect_negative
+    detect_positive exclude_outside exclusive fmod input_forget inverse keepdims largest layout
+    new_axis noop_with_empty_axes onesided reverse saturate select_last_index
+    sorted storage_order training_mode upper"""
 _NAMES = {
-    AttributeProto.INT: """
-        align_corners allowzero antialias axis batch_axis batch_dims block_size blocksize ceil_mode
-        center_point_box count_include_pad detect_negative detect_positive dtype end exclude_outside
-        exclusive fmod group hidden_size input_forget inverse k keepdims largest layout
-        linear_before_reset new_axis noop_with_empty_axes num_groups num_outputs num_scan_inputs
-        offset_group onesided output_datatype output_dtype output_height output_width p precision
-        reverse sampling_ratio saturate select_last_index size sorted start stash_type
-        storage_order time_axis to training_mode transA transB upper value_int""",
+    AttributeProto.INT: f"""{_FLAGS}
+        axis batch_axis batch_dims block_size blocksize dtype end group hidden_size k
+        linear_before_reset num_groups num_outputs num_scan_inputs offset_group output_datatype
+        output_dtype output_height output_width p precision sampling_ratio size start stash_type
+        time_axis to transA transB value_int""",
     AttributeProto.INTS: """
         axes dilations ends kernel_shape output_padding output_shape pads perm scan_input_axes
         scan_input_directions scan_output_axes scan_output_directions shape split starts strides
@@ -57,6 +59,9 @@ def check_attribute(attribute: AttributeProto, wanted: int | None) -> None:
     if attribute.type != wanted:
         needed, given = map(AttributeProto.AttributeType.Name, (wanted, attribute.type))
         raise ModelError(f"the attribute {attribute.name!r} must be {needed}, not {given}")
+    # Runtimes differ on whether any other number is true.
+    if attribute.i not in (0, 1) and attribute.name in _FLAGS.split():
+        raise ModelError(f"the attribute {attribute.name!r} must be 0 or 1, not {attribute.i}")
 
 
 def read_attributes(

@@ -205,6 +205,12 @@ def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
     return ops.where(x > alpha, x, 0)
 
 
+@converter("Celu", since=12)
+def celu(x: Array, *, alpha: float = 1.0) -> Array:
+    """The schema's body holds only for a positive `alpha`."""
+    return ops.where(x > 0, x, alpha * ops.expm1(x / alpha))
+
+
 @converter("Elu", since=6)
 def elu(x: Array, *, alpha: float = 1.0) -> Array:
     return nn.elu(x, alpha)

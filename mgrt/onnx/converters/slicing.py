@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 from typing import Literal
 
 from mgrt import ops
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.guards import size_max
+from mgrt._core.limits import MAX_PARTS, too_many
 from mgrt.onnx.known import Known, as_var, is_small, surely
 from mgrt.onnx.registry import Ints, Lengths, Operand, converter
 from mgrt.ops.arguments import Array, Length, as_axes, as_axis, at_least, same_size
@@ -105,9 +107,17 @@ def pad(
     pairs = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
     widths, cuts = ([[size_max(sign * n, 0) for n in pair] for pair in pairs] for sign in (1, -1))
     if mode != "constant":
-        return ops.pad(_crop(x, cuts), widths, mode)
+        x = _crop(x, cuts)
+        for size, pair in zip(x.shape, widths, strict=True) if mode != "edge" else ():
+            if surely(partial(_repeats_often, size, size_max(*pair))):
+                raise too_many(MAX_PARTS, "repeats of an axis in its padding")
+        return ops.pad(x, widths, mode)
     fill = (value or 0) if isinstance(value, float | None) else value.reshape(())
     return _crop(ops.pad(x, widths, constant_values=fill), cuts)
+
+
+def _repeats_often(size: Length, width: Length) -> bool:
+    return width > MAX_PARTS * size_max(size, 1)
 
 
 def _crop(x: Array, cuts: list[list[Length]]) -> Array:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from mgrt import nn, ops
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.guards import size_max
+from mgrt._core.limits import MAX_PARTS, check_limit
 from mgrt.nn.windows import per_axis, reach, spatial_rank
 from mgrt.onnx.converters.reductions import norm
 from mgrt.onnx.registry import ALL, Ints, Lengths, converter
@@ -123,6 +124,7 @@ def conv_transpose(
 ) -> Array:
     extents, sizes = window_of(weights, kernel_shape), x.shape[2:]
     strides, dilations = _steps(x, strides, "strides"), _steps(x, dilations, "dilations")
+    check_limit(math.prod(strides), MAX_PARTS, "phases in its strides")
     extras = list(per_axis(output_padding or 0, len(sizes), "output_padding", least=0))
     padding = _explicit_margins(x, pads, auto_pad)
     if output_shape or auto_pad.startswith("SAME"):
