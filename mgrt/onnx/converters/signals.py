@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with a matrix: the cost is the square of the frame's length."""
+"""Fourier transforms and mel filters."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 from mgrt import ops
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import size_min
+from mgrt.onnx import fourier
 from mgrt.onnx.registry import Floats, Ints, Lengths, converter
 from mgrt.onnx.tensors import read_dtype
 from mgrt.ops.arguments import Array, Length, as_axis
@@ -21,20 +22,16 @@ def _transform(x: Array, length: Length, inverse: bool, onesided: bool) -> Array
         raise GraphError(f"cannot take a transform of length {length} of the shape {x.shape}")
     half = length // 2 + 1
     given = size_min(x.shape[-2], half if onesided and inverse else length)
-    terms = ops.arange(given)[:, None]
-    turns = terms * ops.arange(half if onesided and not inverse else length) % length
-    angles = turns.astype(np.float64) * (2 * math.pi if inverse else -2 * math.pi) / length
-    cos, sin = ops.cos(angles), ops.sin(angles)
-    if inverse:
+    *batch, _, parts = x.shape
+    signals = widened(x[..., :given, :]).mT.reshape((math.prod(batch), parts, given))
+    if inverse and onesided:
         # In half a spectrum, a term stands for its mirror image too.
-        copies = ops.where(2 * terms % length == 0, 1, 2) if onesided else 1
-        cos, sin = cos * copies / length, sin * copies / length
-    wide = widened(x[..., :given, :])
-    cos, sin = cos.astype(wide.dtype), sin.astype(wide.dtype)
-    real, imaginary = wide[..., 0] @ cos, wide[..., 0] @ sin
-    if x.shape[-1] == 2:
-        real, imaginary = real - wide[..., 1] @ sin, imaginary + wide[..., 1] @ cos
-    return ops.stack([real] if onesided and inverse else [real, imaginary], axis=-1).astype(x.dtype)
+        signals = ops.where(2 * ops.arange(given) % length == 0, signals, 2 * signals)
+    kept = half if onesided and not inverse else length
+    result = fourier.transform(signals, length, kept, 1 if inverse else -1)
+    if inverse:
+        result = result[:, : 1 if onesided else 2] / length
+    return result.mT.reshape((*batch, kept, result.shape[1])).astype(x.dtype)
 
 
 @converter("DFT", since=20)
