@@ -225,27 +225,35 @@ def sort(result: Array, x: Array, axis: int, positions: bool = False) -> list[Ne
     return [code.nest(rows.axes, result, 64 * passes * length)]
 
 
-def bisect(code: Procedure, length: Dim, is_before: Callable[[Scalar], Scalar]) -> Scalar:
-    """A variable with the first place that is not `is_before`. No branch depends on the test."""
-    low, remaining = code.variable(0), code.variable(length)
+def bisect(code: Procedure, length: Dim, *tests: Callable[[Scalar], Scalar]) -> list[Scalar]:
+    """For each test, a variable with the first place that fails it. No branch depends on them."""
+    lows, remaining = [code.variable(0) for _ in tests], code.variable(length)
     with code.repeat_while(remaining > 0):
         half = code.variable(remaining >> 1)
-        code.let(low, scalar.select(is_before(low + half), low + remaining - half, low))
+        for low, is_before in zip(lows, tests, strict=True):
+            code.let(low, scalar.select(is_before(low + half), low + (remaining - half), low))
         code.let(remaining, half)
-    return low
+    return lows
 
 
-def search(result: Array, ordered: Array, values: Array, side: str) -> list[Nest]:
-    index, axes = index_over("i", values.dims)
-    code = Procedure()
-    key = code.variable(sort_key(values(*index)))
+def search(result: Array, ordered: Array, values: Array, side: str, batch: int = 1) -> list[Nest]:
+    """Each task searches for a `batch` of neighbours in step, so that their latencies overlap."""
+    dims = values.dims
+    index, axes = index_over("i", (*dims[:-1], ceil_div(dims[-1], batch)) if dims else ())
+    places = [
+        (*index[:-1], minimum(index[-1] * batch + number, dims[-1] - 1)) if dims else ()
+        for number in range(batch)
+    ]
+    places, code = [*dict.fromkeys(places)], Procedure()
 
-    def is_before(place: Scalar) -> Scalar:
+    def is_before(key: Scalar, place: Scalar) -> Scalar:
         other = sort_key(ordered(place))
         return other < key if side == "left" else other <= key
 
-    code.write(result, index, bisect(code, ordered.dims[0], is_before))
-    return [code.nest(axes, result, 400)]
+    tests = [partial(is_before, code.variable(sort_key(values(*place)))) for place in places]
+    for place, found in zip(places, bisect(code, ordered.dims[0], *tests), strict=True):
+        code.write(result, place, found)
+    return [code.nest(axes, result, 400 * batch)]
 
 
 def locate(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mgrt._core.errors import GraphError
+from mgrt._core.guards import as_dim
 from mgrt.ops.arguments import (
     Array,
     ArrayLike,
@@ -22,6 +23,7 @@ from mgrt.ops.arguments import (
 from mgrt.ops.creation import arange
 from mgrt.ops.manipulation import broadcast_to, reshape, take
 from mgrt.ops.primitives import routines
+from mgrt.ops.primitives.checks import in_range
 
 
 def flat_index(indices: Sequence[ArrayLike], lengths: Sequence[Length]) -> Array:
@@ -29,7 +31,7 @@ def flat_index(indices: Sequence[ArrayLike], lengths: Sequence[Length]) -> Array
     device = device_of(*indices)
     flat: Any = None
     for index, length in zip(indices, lengths, strict=True):
-        checked = take(arange(length, device=device), index, axis=0)
+        checked = in_range.apply((as_array(index, device),), (as_dim(length),))
         flat = checked if flat is None else flat * length + checked
     return flat
 
@@ -83,5 +85,6 @@ def scatter_along_axis(
 def scatter(x: Array, indices: Array, updates: ArrayLike, axis: int, kind: str = "set") -> Array:
     """A copy of `x` with `updates`, converted and broadcast, in the elements that `take` reads."""
     updates = converted(updates, x.dtype, device_of(x))
-    updates = broadcast_to(updates, replaced(x.shape, axis, *indices.shape))
+    if updates.dims != replaced(x.dims, axis, *indices.dims):  # else it would only cost a copy
+        updates = broadcast_to(updates, replaced(x.shape, axis, *indices.shape))
     return routines.scatter.apply((x, indices, updates), (axis, kind))

@@ -146,7 +146,9 @@ class Function:
     def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
         width = max(condition.width, if_true.width, if_false.width)
         arms = self.splat(if_true, width), self.splat(if_false, width)
-        return self.pure(if_true.element, width, f"select {condition}, {arms[0]}, {arms[1]}")
+        # Without the hint, LLVM makes a branch of a scalar choice that waits for a load.
+        hint = ", !unpredictable !{}" if width == 1 and if_true.element != "ptr" else ""
+        return self.pure(if_true.element, width, f"select {condition}, {arms[0]}, {arms[1]}{hint}")
 
     def convert(self, operation: str, value: Value, element: str) -> Value:
         if value.element == element:

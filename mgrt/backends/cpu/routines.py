@@ -12,6 +12,8 @@ from mgrt.backends.cpu.target import Target
 from mgrt.kernel import routines
 from mgrt.kernel.procedures import Body
 
+SEARCHES = 4  # in step; the variables of more would not fit in the registers
+
 
 def bodies_for(target: Target) -> dict[Body, Body]:
     own: dict[Body, Body] = {
@@ -21,4 +23,5 @@ def bodies_for(target: Target) -> dict[Body, Body]:
         routines.scatter: scatter,
         routines.compact: compact,
     }
-    return {portable: partial(body, target) for portable, body in own.items()}
+    bodies: dict[Body, Body] = {portable: partial(body, target) for portable, body in own.items()}
+    return bodies | {routines.search: partial(routines.search, batch=SEARCHES)}

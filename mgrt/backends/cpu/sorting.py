@@ -116,9 +116,9 @@ def _restore_order_of_equals(result: Array, x: Array, rows: Rows) -> Nest:
         return sort_key(result(*rows.at(place)))
 
     def restore(key: Scalar) -> None:
-        place = bisect(code, length, lambda at: key_at(at) < key)
+        (place,) = bisect(code, length, lambda at: key_at(at) < key)
         with code.when(scalar.equal(key_at(scalar.minimum(place, last)), key)):
-            stop = bisect(code, length, lambda at: key_at(at) <= key)
+            (stop,) = bisect(code, length, lambda at: key_at(at) <= key)
             with code.when(scalar.not_equal(bits_at(place), bits_at(stop - 1))):
                 # Each element is written, and stays only if it belongs, so no branch depends on it.
                 source = code.variable(0)

@@ -9,7 +9,7 @@ from mgrt._core.errors import GraphError
 from mgrt._core.graph import Value
 from mgrt._core.guards import SizeContext
 from mgrt._core.primitive import Kind, Primitive
-from mgrt.kernel import scalar
+from mgrt.kernel import Dim, routines, scalar
 from mgrt.kernel.bodies import ErrorMaker, Operand, Site
 from mgrt.kernel.scalar import INT64, Scalar
 from mgrt.ops.primitives.rules import Inferred
@@ -40,3 +40,22 @@ refuse = Primitive("refuse", Kind.MOVEMENT, _infer_refuse, _refuse_body)
 def refusal(wrong: Any, message: str) -> Any:
     """Zeros that raise GraphError where `wrong` is true. Add them to a result, or they are dead."""
     return refuse.apply((wrong,), (message,))
+
+
+# in_range(indices; length): as int64, with negative ones counted from the end, or the run raises.
+
+
+def _infer_in_range(sizes: SizeContext, indices: Value, length: Dim) -> Inferred:
+    if indices.dtype.kind not in "iu":
+        raise GraphError(f"indices must be integers, got {indices.dtype}")
+    if not sizes.require(length):
+        raise GraphError(f"an axis cannot have the size {length}")
+    return indices.dims, INT64
+
+
+def _in_range_body(site: Site, indices: Operand, length: Dim) -> Scalar:
+    position = routines.wrapped(indices.at(site.index), length)
+    return site.checked(position, length, routines.out_of_range)
+
+
+in_range = Primitive("in_range", Kind.MOVEMENT, _infer_in_range, _in_range_body)
