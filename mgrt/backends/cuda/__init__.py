@@ -40,6 +40,7 @@ from mgrt.backends.cuda import (
     points,
     procedures,
     prologues,
+    routines,
     rows,
     skinny,
     tensor_cores,
@@ -66,7 +67,7 @@ class CudaBackend:
         self.fingerprint = f"cuda {settings}\n{nvrtc.INTRINSICS}{PRELUDE}"
 
     def prepare(self, nest: Nest) -> list[Nest]:
-        steps = map(pack_weights, expand(nest))
+        steps = map(pack_weights, expand(nest, routines.BODIES))
         return [part for step in steps for part in self._for_library(step) or split(step)]
 
     def _for_library(self, nest: Nest) -> list[Nest] | None:

@@ -6,19 +6,21 @@ from collections.abc import Sequence
 
 from mgrt._core.sizes import ceil_div
 from mgrt.backends.cuda.expressions import value_type
-from mgrt.backends.cuda.writer import WARP, KernelWriter, span
+from mgrt.backends.cuda.writer import KernelWriter, span
 from mgrt.kernel.loops import Nest, Rendered
 from mgrt.kernel.scalar import Scalar
+
+THREADS = 64  # the smallest block with which a multiprocessor can be full
 
 
 def render(nest: Nest, statements: Sequence[Scalar]) -> Rendered:
     out, points = KernelWriter(nest), span(nest.axes)
     out.await_inputs()
-    point = out.let("point", f"(Index)blockIdx.x * {WARP} + threadIdx.x")
-    with out.when(out.below(point, points, WARP)):
+    point = out.let("point", f"(Index)blockIdx.x * {THREADS} + threadIdx.x")
+    with out.when(out.below(point, points, THREADS)):
         out.bind(nest.axes, point)
         _write(out, statements)
-    return out.finish(ceil_div(points, WARP), WARP)
+    return out.finish(ceil_div(points, THREADS), THREADS)
 
 
 def _write(out: KernelWriter, statements: Sequence[Scalar]) -> None:
