@@ -1,7 +1,12 @@
-"""Runs a program's steps as one CUDA graph launch."""
+"""Runs a program's steps as one CUDA graph launch.
+
+A kernel with no threads is a `HostFunction`, for work that a graph cannot hold. It is called at
+each run, between the graph of the steps before it and the graph of those after.
+"""
 
 cimport cython
-from cuda.bindings.cydriver cimport CUcontext
+from cuda.bindings.cydriver cimport CUcontext, CUstream
+from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
 from mgrt._core.cuda.driver cimport Device
@@ -13,6 +18,9 @@ from mgrt._core.cuda.stream cimport Stream
 from mgrt._core.env cimport settings
 from mgrt._core.memory cimport Storage
 from mgrt._core.node cimport CompNode, External, Job, Launch, Launcher, Patch, Status, Step, new_job
+
+# It queues its work on the stream, whose context is current. If it raises, the run ends there.
+ctypedef int (*HostFunction)(const int64_t* arguments, CUstream stream) except -1
 
 # The copy kernels that a run needs round its steps. Each combination has a graph of its own.
 cdef enum:
@@ -31,7 +39,9 @@ cdef class GraphLauncher(Launcher):
     cdef Staging staging
     cdef Storage status_block
     cdef object code                # what keeps the kernels of its latest run loaded
-    cdef list chains                # by shape; None until needed
+    cdef list chains                # by shape, a list of the graphs; None until needed
+    cdef vector[int] breaks         # the steps that are host functions
+    cdef vector[int] legs           # for each step, how many of those come before it
     cdef bint[SHAPE_COUNT] rebound  # whether a chain has yet to see the last `bind`
     cdef vector[int] uses           # of each external
 
@@ -91,12 +101,17 @@ cdef class GraphLauncher(Launcher):
         self.staging.send(externals)
         cdef int shape = COPIES_IN if self.staging.copy_in[2] else 0
         shape |= COPIES_OUT if self.staging.copy_out[2] else 0
-        self._launch(shape, self.status, program)
+        try:
+            self._launch(shape, self.status, program)
+        finally:
+            self._finish(program)  # even after a host function's error, as the staging is in use
+        return self.staging.receive(externals)
+
+    cdef int _finish(self, object program) except -1:
         try:
             self.node.wait()
         finally:
             self.raise_failed_check(program)
-        return self.staging.receive(externals)
 
     cdef int _launch_singly(self, int shape, Status* status, object program) except -1:
         cdef Launch copy
@@ -109,6 +124,8 @@ cdef class GraphLauncher(Launcher):
             launch_kernel(self.device, self.stream.handle, &copy)
 
     cdef int queue_step(self, const Step* step, Status* status) except -1:
+        if _is_host_function(step):
+            return (<HostFunction>step.launch.function)(step.launch.arguments, self.stream.handle)
         cdef LibraryKernel library = self._library(step - self.steps)
         if library is None or not library.queue(&step.launch, self.stream.handle):
             self.node.launch(&step.launch)
@@ -120,49 +137,77 @@ cdef class GraphLauncher(Launcher):
     cdef int _launch(self, int shape, Status* status, object program) except -1:
         if settings.observing:
             return self._launch_singly(shape, status, program)
-        cdef KernelChain chain = self.chains[shape]
-        if chain is None or not self._update(chain, shape):
+        cdef list chains = self.chains[shape]
+        if chains is None or not self._update(chains, shape):
             self.chains[shape] = None  # as a part of it may have been updated
-            chain = self.chains[shape] = self._build(shape, program.steps)
+            chains = self.chains[shape] = self._build(shape, program.steps)
         self.rebound[shape] = False
-        return chain.launch(self.stream.handle)
+        cdef KernelChain chain
+        cdef size_t leg = 0
+        for chain in chains:
+            if not chain.nodes.empty():
+                chain.launch(self.stream.handle)
+            if leg < self.breaks.size():
+                self.queue_step(&self.steps[self.breaks[leg]], status)
+            leg += 1
 
-    cdef KernelChain _build(self, int shape, object code_owner):
+    cdef list _build(self, int shape, object code_owner):
         cdef KernelChain chain = new_chain(self.device, code_owner)
+        cdef list chains = [chain]
         cdef Launch copy
         cdef int step
+        self.breaks.clear()
+        self.legs.clear()
         if shape & COPIES_IN:
             copy = copy_call(self.device, self.staging.copy_in)
             chain.append(&copy, None)
         for step in range(self.step_count):
-            chain.append(&self.steps[step].launch, self._library(step))
+            self.legs.push_back(self.breaks.size())
+            if _is_host_function(&self.steps[step]):
+                self.breaks.push_back(step)
+                chain = new_chain(self.device, code_owner)
+                chains.append(chain)
+            else:
+                chain.append(&self.steps[step].launch, self._library(step))
         if shape & COPIES_OUT:
             copy = copy_call(self.device, self.staging.copy_out)
             chain.append(&copy, None)
-        chain.instantiate()
-        return chain
+        for chain in chains:
+            if not chain.nodes.empty():
+                chain.instantiate()
+        return chains
 
-    cdef bint _update(self, KernelChain chain, int shape) except -1:
+    cdef bint _update(self, list chains, int shape) except -1:
         cdef bint updated = True
+        cdef KernelChain last = chains[len(chains) - 1]
         cdef Launch copy
-        cdef int position, step, first = 0
+        cdef int position, step
         if shape & COPIES_IN:
             copy = copy_call(self.device, self.staging.copy_in)
-            chain.update(0, &copy)
-            first = 1
+            (<KernelChain>chains[0]).update(0, &copy)
         if self.rebound[shape]:
             for step in range(self.step_count):
-                updated = updated and chain.update(first + step, &self.steps[step].launch)
+                updated = updated and self._update_step(chains, shape, step)
         else:
             for position in range(self.patch_count):
-                step = self.patches[position].step
-                updated = updated and chain.update(first + step, &self.steps[step].launch)
+                updated = updated and self._update_step(chains, shape, self.patches[position].step)
             for check in self.checks:
-                chain.update(first + check.step, &self.steps[check.step].launch)
+                self._update_step(chains, shape, check.step)
         if shape & COPIES_OUT:
             copy = copy_call(self.device, self.staging.copy_out)
-            chain.update(first + self.step_count, &copy)
+            last.update(last.nodes.size() - 1, &copy)
         return updated
+
+    cdef inline bint _update_step(self, list chains, int shape, int step) except -1:
+        if _is_host_function(&self.steps[step]):
+            return True
+        cdef int leg = self.legs[step]
+        cdef int position = step - self.breaks[leg - 1] - 1 if leg else step + (shape & COPIES_IN)
+        return (<KernelChain>chains[leg]).update(position, &self.steps[step].launch)
+
+
+cdef inline bint _is_host_function(const Step* step) noexcept:
+    return step.launch.block_threads == 0
 
 
 cdef Storage _new_status(Device device):
