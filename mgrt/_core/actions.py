@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import numpy as np
 
+    from mgrt._core.node import CompNode, Kernel
     from mgrt._core.sizes import Expr
 
 
@@ -62,4 +63,34 @@ class HostCall:
     name: str
 
 
-Action = Loop | Next | DefineSize | Require | HostCall
+class Exchange:
+    """A call at which several processes meet, with one operand and one result.
+
+    It is traced as the function of a host call. `compiler.exchanges` makes it a step of its own,
+    and `compiler.linking` turns that into kernels.
+    """
+
+    name: str
+    follows: bool  # it was given in one call with the exchange before it
+
+    @property
+    def packing_key(self) -> Hashable:
+        """If not None, it works on each element, in place; those with one key can be one call."""
+        raise NotImplementedError
+
+    def kernel(self, phase: Phase, node: CompNode) -> tuple[Kernel, tuple[int, ...]]:
+        """Native code, and the words that tell it what to do."""
+        raise NotImplementedError
+
+    def error(self, value: int, limit: int) -> Exception:
+        """The exception for what that code has put in the status."""
+        raise NotImplementedError
+
+    def gradient(self, grad: Any, x: Any, y: Any) -> Any:
+        """The gradient of its operand."""
+        raise NotImplementedError
+
+
+# A wait is for all exchanges that have been started. A poll moves them along, on a CPU node.
+Phase = Literal["whole", "start", "poll", "wait"]
+Action = Loop | Next | DefineSize | Require | HostCall | Exchange

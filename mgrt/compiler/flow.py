@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -100,6 +100,7 @@ class Cut:
     outputs: Sequence[Node] = ()  # the variables that it fills
     carries: Sequence[Node] = ()
     index: Expr | None = None
+    offsets: Index = ()  # if it works in place, where each input goes in its one output
 
     def node(self, inputs: list[Node], predicate: Node | None, origin: Operator | None) -> Node:
         return Node(control.host_call, inputs, (self,), (), BOOL, predicate, origin)
@@ -171,12 +172,20 @@ class _Flattener:
         return self.found[value]
 
     def add_block(
-        self, block: Block | None, results: Sequence[Value], predicate: Node | None
+        self,
+        block: Block | None,
+        results: Sequence[Value],
+        predicate: Node | None,
+        unread: Container[int] = (),
     ) -> list[Node]:
-        """Add the operators that `results` need. Only the nesting of blocks makes this recurse."""
+        """Add the operators that `results` need. Only the nesting of blocks makes this recurse.
+
+        Nothing will read the results at the positions `unread`, so a scan need not stack them.
+        """
         operators = control.needed_operators(self.graph, block, results, effects=True)
         extra = [value for op in operators for value in op.dependencies]
-        wanted = {*results, *extra, *(value for op in operators for value in op.inputs)}
+        read = (value for at, value in enumerate(results) if at not in unread)
+        wanted = {*read, *extra, *(value for op in operators for value in op.inputs)}
         for op in operators:
             for condition in op.assumptions:
                 symbols = tuple(sorted(condition.symbols, key=repr))
@@ -193,7 +202,7 @@ class _Flattener:
         if primitive.kind == Kind.COMPOSITE:
             return self.add_block(op.attributes[-1], op.attributes[-1].results, predicate)
         if primitive is control.cond:
-            return self.expand_cond(op, predicate)
+            return self.expand_cond(op, predicate, wanted)
         if primitive.kind == Kind.CONTROL:
             return self.expand_loop(op, inputs, predicate, wanted)
         if primitive is control.define_size:
@@ -237,16 +246,16 @@ class _Flattener:
         row = self.add(Node(strided_slice, [x], attributes, (1, *rest), x.dtype, None, op))
         return self.add(row.derive(reshape, [row], (rest,), rest))
 
-    def expand_cond(self, op: Operator, outer: Node | None) -> list[Node]:
+    def expand_cond(self, op: Operator, outer: Node | None, wanted: set[Value]) -> list[Node]:
         # Predicates are computed outside every branch, so that an untaken one turns off its own.
         condition = self.node_of(op.inputs[0])
         taken = [condition.copy(None), Node(logical_not, [condition], (), (), BOOL, None, op)]
         if outer is not None:
             taken = [Node(logical_and, [outer, self.add(t)], (), (), BOOL, None, op) for t in taken]
         self.nodes += taken
-        branches = []
+        branches, unread = [], {at for at, value in enumerate(op.outputs) if value not in wanted}
         for block, predicate in zip(op.attributes, taken, strict=True):
-            results = self.add_block(block, block.results, predicate)
+            results = self.add_block(block, block.results, predicate, unread)
             branches.append([self.add(node.copy(predicate)) for node in results])
         return [
             self.add(Node(op.primitive, list(sources), (), value.dims, value.dtype, outer, op))

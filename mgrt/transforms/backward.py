@@ -24,7 +24,7 @@ from mgrt.ops.primitives.rules import flat, zeros
 from mgrt.ops.primitives.views import reshape
 from mgrt.transforms.control import cond
 from mgrt.transforms.loops import scan
-from mgrt.transforms.replay import Replay
+from mgrt.transforms.recalling import Kept, Recall, memories
 
 # Terms of gradients. A value may have several, and None stands for zero.
 Terms = Iterable[tuple[Value, Var | None]]
@@ -100,7 +100,7 @@ def _differentiate(
     if primitive.kind is Kind.COMPOSITE:
         attributes, block = attributes[:-1], attributes[-1]
         if primitive.vjp is None:
-            (result,) = _copy(op, block, {})
+            (result,) = _copy(op, block, {}, {})
             wanted = active.intersection(operands)
             return _propagate([(result, grads[0])], wanted, {result: op.outputs[0]}).items()
         count = len(inspect.signature(primitive.decompose).parameters) - len(attributes)
@@ -123,16 +123,16 @@ def _with_sizes(item: Any, graph: Graph) -> Any:
     return graph.sizes.wrap(item)
 
 
-def _copy(op: Operator, block: Block, parameters: dict[Value, Value]) -> list[Value]:
+def _copy(op: Operator, block: Block, parameters: dict[Value, Value], kept: Kept) -> list[Value]:
     """The results of one of an operator's blocks, computed again here, without its effects."""
-    return Replay(op.graph, parameters, {}, effects=False).run(block.results, block)
+    return Recall(op.graph, parameters, {}, kept).run(block.results, block)
 
 
 def _cond_terms(op: Operator, grads: list[Var | None], active: set[Value]) -> Terms:
-    sources = [value for value in op.inputs if value in active]
+    sources, kept = [value for value in op.inputs if value in active], memories(op)
 
     def backwards(block: Block) -> list[Var]:
-        return gradients(zip(_copy(op, block, {}), grads, strict=True), sources)
+        return gradients(zip(_copy(op, block, {}, kept), grads, strict=True), sources)
 
     terms = cond(Var(op.inputs[0]), *(partial(backwards, block) for block in op.attributes))
     return zip(sources, terms, strict=True)
@@ -146,10 +146,12 @@ def _scan_terms(op: Operator, grads: list[Var | None], active: set[Value]) -> Te
     floats = [number for number, value in enumerate(carries) if is_float(value.dtype)]
     moving = [number for number, value in enumerate(xs) if value in active]
     loop = partial(scan, length=op.graph.sizes.wrap(length))
+    stacks = memories(op)
 
     def step(state: list[Var], items: list[Var]) -> list[Value]:
-        given = (var.value for var in (*state, *items))
-        return _copy(op, body, dict(zip(control.parameters(body), given, strict=True)))
+        given = (var.value for var in (*state, *items[:xs_count]))
+        kept = dict(zip(stacks, items[xs_count:], strict=True))
+        return _copy(op, body, dict(zip(control.parameters(body), given, strict=True)), kept)
 
     def forwards(state: list[Var], items: list[Var]) -> tuple[list[Var], list[Var]]:
         return [Var(value) for value in step(state, items)[:count]], state
@@ -164,7 +166,7 @@ def _scan_terms(op: Operator, grads: list[Var | None], active: set[Value]) -> Te
         sums = [total + term for total, term in zip(of_outer, terms[split:], strict=True)]
         return (terms[: len(floats)], sums), terms[len(floats) : split]
 
-    sequences = [Var(value) for value in xs]
+    sequences = [*map(Var, xs), *stacks.values()]
     _, states = loop(forwards, [Var(value) for value in carries], sequences, reverse=reverse)
     last = [zeros(Var(carries[n])) if grads[n] is None else grads[n] for n in floats]
     start = last, [zeros(Var(value)) for value in outer]

@@ -25,6 +25,7 @@ from mgrt.ops.primitives import control
 from mgrt.ops.primitives.movement import fail
 from mgrt.ops.primitives.promotion import promote
 from mgrt.ops.primitives.views import strided_slice
+from mgrt.transforms.keeping import keep_in_branches
 
 Function = Callable[..., Any]
 
@@ -183,7 +184,7 @@ def _trace_branch(graph: Graph, function: Function, operands: tuple[Any, ...]) -
 
 
 def _join(graph: Graph, predicate: Value, branches: list[_Branch]) -> Any:
-    """Inserts the operator. Its outputs are the results, then the outer Vars that were written."""
+    """Inserts the operator. Its outputs are the results, the written Vars, and what it keeps."""
     sound = [branch for branch in branches if branch.error is None]
     written = {key: var for branch in sound for key, (var, _) in branch.writes.items()}
     for branch in branches:
@@ -215,10 +216,11 @@ def _join(graph: Graph, predicate: Value, branches: list[_Branch]) -> Any:
                 for value in values:
                     graph.add_dependency(value, trap)
         finals[id(branch)] = values
+    keep_in_branches(graph, {branch.block: finals[id(branch)] for branch in branches})
     reads = {v: None for branch in branches for v in branch.block.close(finals[id(branch)])}
     blocks = tuple(branch.block for branch in branches)
     outputs = graph.insert(control.cond, (predicate, *reads), blocks)
-    for var, value in zip(written.values(), outputs[len(columns) :], strict=True):
+    for var, value in zip(written.values(), outputs[len(columns) :], strict=False):
         var._rebind(value)
     results = [
         Var(value, weak=all(var.weak for var in column))

@@ -22,15 +22,18 @@ from mgrt._core.errors import GraphError
 from mgrt._core.graph import Graph, Value
 from mgrt._core.primitive import INPUT, Kind, cast
 from mgrt._core.provenance import located
-from mgrt._core.sizes import substitute
+from mgrt._core.sizes import substitute, symbols_of
 from mgrt._core.tensor import Tensor
 from mgrt._core.trees import flatten, unflatten
 from mgrt._core.var import Var, as_var, graph_of
 from mgrt.kernel.scalar import is_float
 from mgrt.ops.arguments import as_array, copied
 from mgrt.ops.primitives import movement
+from mgrt.ops.primitives.control import needed_operators
 from mgrt.transforms.compiled import Source, compile
+from mgrt.transforms.keeping import exchanged
 from mgrt.transforms.options import GraphOptions
+from mgrt.transforms.recalling import Recall
 from mgrt.transforms.replay import Replay
 
 Function = Callable[..., Any]
@@ -262,7 +265,7 @@ def _vjp(graph: Graph, call: _Call) -> tuple[Any, Any, Any]:
         return forward.result, forward.aux, forward.pull_back
     # A key is the part of a compiled function's result that can be any object.
     recipe = _Recipe(graph, forward)
-    return forward.result, forward.aux, {recipe: [Var(value) for value in recipe.inputs]}
+    return forward.result, forward.aux, {recipe: [*map(Var, recipe.inputs + recipe.exchanged)]}
 
 
 # Outside a trace
@@ -276,10 +279,17 @@ class _Recipe:
     def __init__(self, graph: Graph, forward: _Forward) -> None:
         self.cotangents = [graph.add_input(value.dims, value.dtype) for value in forward.results]
         grads: list[Var] = []
-        self.structure = flatten(forward.pull_back([Var(v) for v in self.cotangents]), grads)
-        self.grads = [var.value for var in grads]
+        self.backward = graph.new_block()  # which is never inserted, so its collectives do not run
+        with graph.tracing(self.backward):
+            self.structure = flatten(forward.pull_back([Var(v) for v in self.cotangents]), grads)
+        self.reads = self.backward.close([var.value for var in grads])
+        # It reads sizes too. These bring along the operators that define them.
+        values = (v for op in needed_operators(graph, None, forward.results) for v in op.outputs)
+        hinted = graph.sizes.hints.keys()
+        self.sized = [v for v in values if not all(symbols_of(dim) <= hinted for dim in v.dims)]
         leaves = (op.outputs[0] for op in graph.operators if op.primitive is INPUT)
         self.inputs = [value for value in leaves if value not in self.cotangents]
+        self.exchanged = exchanged(graph.operators)
         self.sizes = {each: graph.sizes.specialize(each) for each in list(graph.sizes.hints)}
         self.compiled = compile(self._replay)
 
@@ -294,15 +304,18 @@ class _Recipe:
     def _replay(self, snapshots: list[Any], cotangents: list[Any]) -> Any:
         graph = graph_of(())
         assert graph is not None
-        given = (as_var(each, graph).value for each in snapshots)
-        replay = Replay(
-            graph, dict(zip(self.inputs, given, strict=True)), self.sizes, effects=False
-        )
+        given = [as_var(each, graph) for each in snapshots]
+        values = {value: var.value for value, var in zip(self.inputs, given, strict=False)}
+        kept = dict(zip(self.exchanged, given[len(self.inputs) :], strict=True))
+        replay = Recall(graph, values, self.sizes, kept)
         for value, cotangent in zip(self.cotangents, cotangents, strict=True):
             seed = _seed(graph.add_input(replay.resized(value.dims), value.dtype), cotangent)
             if seed is not None:
                 replay.values[value] = seed.value
-        return unflatten(self.structure, tuple(map(Var, replay.run(self.grads))))
+        replay.run([*self.reads, *self.sized])
+        backward = Replay(graph, values, self.sizes, effects=True)
+        grads = backward.run(self.backward.results, self.backward)
+        return unflatten(self.structure, tuple(map(Var, grads)))
 
 
 def _transformed(

@@ -21,6 +21,7 @@ from mgrt.ops.primitives import control
 from mgrt.ops.primitives.promotion import promote
 from mgrt.transforms.compiled import compile
 from mgrt.transforms.control import Function, as_flag, check_single, cond, detached, relabelled
+from mgrt.transforms.keeping import unkept
 
 # Takes the carries and the slices, and returns the next carries and then any further results.
 Step = Callable[[list[Var], list[Var]], Sequence[Any]]
@@ -208,7 +209,8 @@ class _Body:
         inner_sizes = set(graph.sizes.symbols) - known_sizes
         if any(symbols_of(dim) & inner_sizes for y in ys for dim in y.dims):
             raise TraceError(located(f"{self.name}: the shape of y depends on the data of a step"))
-        self.reads = block.close([*settled, *finals, *ys])
+        self.y_count, kept = len(ys), unkept(block, ys) if self.name == "scan" else []
+        self.reads = block.close([*settled, *finals, *ys, *kept])
         return True
 
     def _parameter(self, dims: tuple[Any, ...], like: Var) -> Var:
@@ -242,7 +244,7 @@ class _Body:
         for var, value in zip(self.written, outputs[count:end], strict=True):
             var._rebind(value)
         last = [Var(v, weak=var.weak) for var, v in zip(self.carries, outputs, strict=False)]
-        return last + [Var(value) for value in outputs[end:]]
+        return last + [Var(value) for value in outputs[end : end + self.y_count]]
 
 
 def _repeat(graph: Graph, step: Step, carries: list[Var]) -> list[Var]:
