@@ -3,17 +3,19 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import nccl_standin
 import numpy as np
 import pytest
 
 import mgrt
 from mgrt import dist
-from mgrt.dist.group import configured_place
+from mgrt.dist.places import configured_place, rendezvous_address
 
 TESTS = Path(__file__).parent
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
@@ -26,7 +28,49 @@ def launch(size, *arguments):
     hosts = ["-hosts", "127.0.0.1"] if Path(f"{MPIEXEC}.hydra").exists() else []
     command = [MPIEXEC, *hosts, "-n", str(size), sys.executable, *arguments]
     variables = {**os.environ, "MPIEXEC_TIMEOUT": "180"}
+    variables |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=200)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def start_by_hand(scenario, places):
+    """Runs a process for each set of variables, with no launcher. Gives their codes and output."""
+    command = [sys.executable, TESTS / "ranks.py", scenario]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    processes = [subprocess.Popen(command, env=os.environ | place, **pipes) for place in places]
+    try:
+        outputs = [process.communicate(timeout=200)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [process.returncode for process in processes], outputs
+
+
+def like_torchrun(size):
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port() - 1)}
+    return [
+        {**shared, "RANK": str(rank), "WORLD_SIZE": str(size), "LOCAL_RANK": str(rank)}
+        for rank in range(size)
+    ]
+
+
+@pytest.fixture
+def nccl(tmp_path, monkeypatch):
+    """Whether NCCL is the stand-in, which is then built before the ranks start."""
+    if sys.platform != "linux":
+        pytest.skip("CUDA needs Linux")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    return nccl_standin.activate() is not None
+
+
+@pytest.fixture
+def standin_nccl(nccl):
+    if not nccl:
+        pytest.skip("the real NCCL needs a GPU for each rank")
 
 
 def check(size, scenario):
@@ -42,6 +86,17 @@ def test_values(size):
 
 
 @needs_mpi
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.full)])
+def test_gradients_are_packed_and_overlap_the_backward_pass(size):
+    check(size, "overlap")
+
+
+@needs_mpi
+def test_gradients_of_branches_and_scans_repeat_no_collective():
+    check(2, "control_flow")
+
+
+@needs_mpi
 @pytest.mark.full
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("scenario", ["types_and_sizes", "gradients", "order", "disagreement"])
@@ -51,17 +106,83 @@ def test_collectives(scenario, size):
 
 @needs_mpi
 @pytest.mark.full
-@pytest.mark.parametrize("scenario", ["budgets", "saving"])
+@pytest.mark.parametrize("scenario", ["budgets", "overlap_with_other_features", "saving"])
 def test_with_other_features(scenario):
     check(2, scenario)
 
 
 @needs_mpi
 @pytest.mark.full
-@pytest.mark.skipif(sys.platform != "linux", reason="CUDA needs Linux")
 @pytest.mark.parametrize("size", [2, 4])
-def test_gpu_nodes_on_a_stand_in_for_nccl(size):
+def test_gpu_nodes_under_mpiexec(standin_nccl, size):
     check(size, "on_a_gpu")
+
+
+@pytest.mark.full
+def test_gpu_nodes_like_torchrun(standin_nccl):
+    codes, outputs = start_by_hand("without_mpi", like_torchrun(2))
+    assert codes == [0, 0], "".join(outputs)
+
+
+@pytest.mark.full
+def test_gpu_nodes_with_a_rank_table(standin_nccl, tmp_path):
+    table = tmp_path / "table.json"
+    devices = [{"rank_id": str(rank), "device_id": "0"} for rank in range(3)]
+    table.write_text(json.dumps({"server_list": [{"device": devices}]}))
+    shared = {"RANK_SIZE": "3", "RANK_TABLE_FILE": str(table)}
+    shared |= {"MGRT_RENDEZVOUS": f"127.0.0.1:{free_port()}", "MGRT_RENDEZVOUS_SECRET": "ours"}
+    places = [{**shared, "RANK_ID": str(rank)} for rank in range(3)]
+    codes, outputs = start_by_hand("message_after_rank_zero_has_left", places)
+    assert codes == [0, 0, 0], "".join(outputs)
+
+
+def test_one_rank_on_a_gpu(nccl):
+    """With a real GPU, this runs the real NCCL."""
+    codes, outputs = start_by_hand("alone_on_a_gpu", [{}])
+    assert codes == [0], outputs[0]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("scenario", "message"),
+    [
+        ("killed_on_a_gpu", "remote process exited"),
+        ("late_on_a_gpu", "an earlier collective failed"),
+        ("stuck_on_a_gpu", "did not end within the time-out"),
+    ],
+)
+def test_losing_a_rank_without_a_launcher(standin_nccl, scenario, message):
+    codes, outputs = start_by_hand(scenario, like_torchrun(2))
+    assert 0 not in codes and message in outputs[0], outputs[0]
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"LOCAL_RANK": None}, "set LOCAL_RANK or DEVICE_ID"),
+        ({"MASTER_PORT": None}, "set both MASTER_ADDR and MASTER_PORT"),
+        ({"MGRT_RENDEZVOUS": "127.0.0.1"}, "must be rank 0's address:port"),
+        ({"MASTER_ADDR": "0.0.0.0"}, "MGRT_RENDEZVOUS_SECRET"),
+        ({}, r"the group timed out without ranks \[1\]"),
+    ],
+)
+def test_a_group_that_the_server_cannot_form(monkeypatch, variables, message):
+    pytest.importorskip("zmq")
+    for name in ("_joined", "patience"):
+        monkeypatch.setattr(f"mgrt.dist.group.{name}", None)
+    if variables:
+        monkeypatch.setattr("mgrt.dist.group.Server", None)  # so that nothing can listen
+    for name, value in (like_torchrun(2)[0] | variables).items():
+        if value is not None:
+            monkeypatch.setenv(name, value)
+    with pytest.raises((mgrt.Error, TimeoutError), match=message):
+        dist.init(timeout=0.05)
+
+
+def test_the_server_leaves_the_master_port_to_torchrun():
+    variables = {"MASTER_ADDR": "first", "MASTER_PORT": "29500"}
+    assert rendezvous_address(variables) == ("first", 29501)
+    assert rendezvous_address(variables | {"MGRT_RENDEZVOUS": "second:7"}) == ("second", 7)
 
 
 @needs_mpi

@@ -3,6 +3,7 @@
 `program.compile_graph` is the pipeline, and reads from top to bottom:
 
 1. `flow` copies the graph into one list of nodes, with composites and branches laid flat.
+   `exchanges` packs all-reduces, and moves those of gradients into the backward pass.
 2. `folding` computes what depends on constants alone, and `rewrites` simplifies.
 3. `spanning` gives each node its device, and `cuts` finds the loops and host calls between kernels.
 4. `fusion` decides which nodes are stored, and which kernel computes each of the others.
@@ -10,6 +11,7 @@
 6. `updates` turns new values of written inputs back into stores in place.
 7. The back end renders the nests, and `cache` keeps the machine code.
 8. `memory` repeats or swaps steps until the program fits its budget.
+9. `linking` turns collectives and the operators of libraries into kernels.
 """
 
 from mgrt.compiler.flow import Traced

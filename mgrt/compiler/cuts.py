@@ -11,6 +11,7 @@ from mgrt.compiler.flow import Cut, Flow, Node
 from mgrt.compiler.fusion import Group
 from mgrt.compiler.lowering import Placement, new_placement
 from mgrt.kernel import Dim, Index
+from mgrt.kernel.loops import dense_strides
 from mgrt.kernel.scalar import Buffer
 
 Placements = dict[Node, Placement]
@@ -18,7 +19,7 @@ Update = tuple[Placement, Placement, Index]  # see `updates.write_back`
 
 
 class _Slice(Placement):
-    """One slice, along the first axis, of what a scan stacks."""
+    """A part of a buffer: one slice of what a scan stacks, or one array of a pack."""
 
     offset: Dim
 
@@ -61,6 +62,10 @@ def place_operands(flow: Flow, placements: Placements) -> None:
 
 def _target(cut: Cut, position: int, source: Node, placements: Placements) -> Placement | None:
     """Where an input of a cut has to go; None if it is there."""
+    if cut.offsets:
+        target = _Slice(placements[cut.outputs[0]].buffer, dense_strides(source.dims))
+        target.offset = cut.offsets[position]
+        return target
     if isinstance(cut.action, Loop):
         return placements[cut.carries[position]]
     if isinstance(cut.action, Next):

@@ -23,10 +23,11 @@ from mgrt.compiler.cache import cached
 from mgrt.compiler.chaining import ChainingBackend, count_uses, longest_chain
 from mgrt.compiler.cuts import Update
 from mgrt.compiler.dumping import Dump
+from mgrt.compiler.exchanges import arrange_exchanges
 from mgrt.compiler.flow import Flow, Node, Traced, flatten
 from mgrt.compiler.folding import fold_constants
 from mgrt.compiler.fusion import Group, fuse
-from mgrt.compiler.linking import link_libraries
+from mgrt.compiler.linking import link_exchanges, link_libraries
 from mgrt.compiler.lowering import (
     Lowering,
     Placement,
@@ -63,6 +64,7 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
     sizes, output_count = traced.graph.sizes, len(traced.outputs)
     dump = Dump(traced.graph)
     flow = flatten(traced)
+    arrange_exchanges(flow, sizes)
     backends: dict[CompNode, Backend] = {
         each: import_module(f"mgrt.backends.{each.backend}").create(each)
         for each in spanning.nodes_of(flow, node)
@@ -99,6 +101,8 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
     status, first = len(outside) - 1, len(outside) + len(constants)
     steps, nbytes = reschedule(steps, nbytes, status, first, sizes, node, options)
     steps = list(link_libraries(steps, status, lowering.errors, node))
+    # The sanity check would take a transfer in the background for a kernel's stray writes.
+    steps = list(link_exchanges(steps, status, lowering.errors, node, not options.sanity_check))
     return Program(
         node,
         sizes,

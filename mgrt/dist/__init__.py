@@ -1,7 +1,8 @@
 """Several processes: collectives on MPI and NCCL, and a rendezvous server for control data.
 
-Every collective is one primitive. On a CPU node its native kernel calls the MPI library that mpi4py
-has loaded. mpi4py, pyzmq and NCCL are loaded only when they are needed.
+Every collective is one primitive, which the compiler packs and links to native kernels: those of
+`mpi` on a CPU node, and of `cuda.nccl` on a GPU node. `places` reads the environment, and `group`
+joins the other processes. mpi4py, pyzmq and NCCL are loaded only when they are needed.
 """
 
 from mgrt.dist.collectives import (
@@ -18,7 +19,8 @@ from mgrt.dist.collectives import (
     send,
 )
 from mgrt.dist.group import init, local_rank, rank, size
-from mgrt.dist.rendezvous import Server, create_server, group_barrier
+from mgrt.dist.rendezvous.client import group_barrier
+from mgrt.dist.rendezvous.server import Server, create_server
 
 __all__ = [
     "Server",

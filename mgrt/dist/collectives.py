@@ -5,17 +5,15 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import numpy as np
-
 from mgrt import ops
 from mgrt._core.array import Array
 from mgrt._core.trees import flatten, unflatten
+from mgrt._core.var import graph_of
 from mgrt.dist import group
 from mgrt.dist.primitive import Collective
 from mgrt.ops.arguments import ArrayLike
 
 REDUCTIONS = ("sum", "max", "min", "prod")
-PACKED_BYTES = 1 << 16  # up to here, a message's latency outweighs two more copies
 
 
 def all_reduce(x: Any, op: str = "sum") -> Any:
@@ -25,32 +23,15 @@ def all_reduce(x: Any, op: str = "sum") -> Any:
     """
     leaves: list[Any] = []
     structure = flatten(x, leaves)
-    arrays = list(map(ops.asarray, leaves))
-    packs: dict[Any, list[int]] = {}
+    call, arrays = _reduction("all_reduce", op), [_numbers("all_reduce", leaf) for leaf in leaves]
+    by_node: dict[Any, list[int]] = {}
     for position, array in enumerate(arrays):
-        key = (array.dtype, array.device) if _is_small(array) else position
-        packs.setdefault(key, []).append(position)
-    for positions in packs.values():
-        reduced = _reduce_together([arrays[position] for position in positions], op)
+        by_node.setdefault(array.device, []).append(position)
+    for positions in by_node.values():
+        reduced = call.apply_to_all([arrays[position] for position in positions])
         for position, array in zip(positions, reduced, strict=True):
             arrays[position] = array
     return unflatten(structure, tuple(arrays))
-
-
-def _is_small(x: Any) -> bool:
-    is_fixed = all(isinstance(size, int) for size in x.shape)
-    return is_fixed and bool(x.size * x.dtype.itemsize <= PACKED_BYTES)
-
-
-def _reduce_together(arrays: list[Any], op: str) -> list[Any]:
-    if len(arrays) == 1:
-        return [_reducing("all_reduce", arrays[0], op)]
-    packed = _reducing("all_reduce", ops.concat(arrays, axis=None), op)
-    ends = np.cumsum([array.size for array in arrays]).tolist()
-    return [
-        ops.reshape(packed[end - array.size : end], array.shape)
-        for array, end in zip(arrays, ends, strict=True)
-    ]
 
 
 def reduce(x: ArrayLike, op: str = "sum", root: int = 0) -> Array:
@@ -100,16 +81,28 @@ def recv(like: ArrayLike, source: int) -> Array:
 
 def barrier() -> None:
     """Waits until every rank has got here."""
-    Collective("all_reduce", "max").apply(ops.zeros((0,), dtype="uint8", device="cpu"))
+    if graph_of(()) is None and not group.has_mpi():
+        group.share("the barrier", b"", tuple(range(group.size())))
+    else:
+        Collective("all_reduce", "max").apply(ops.zeros((0,), dtype="uint8", device="cpu"))
 
 
-def _reducing(name: str, x: ArrayLike, op: str, root: int = 0) -> Any:
+def _reducing(name: str, x: ArrayLike, op: str, root: int = 0) -> Array:
+    result: Array = _reduction(name, op, root).apply(_numbers(name, x))
+    return result
+
+
+def _reduction(name: str, op: str, root: int = 0) -> Collective:
     if op not in REDUCTIONS:
         raise ValueError(f"{name}: op must be one of {', '.join(REDUCTIONS)}, got {op!r}")
+    return Collective(name, op, _checked(root))
+
+
+def _numbers(name: str, x: ArrayLike) -> Any:
     array = ops.asarray(x)
     if array.dtype.kind == "b":
         raise TypeError(f"{name} takes numbers, not bool; use astype")
-    return Collective(name, op, _checked(root)).apply(array)
+    return array
 
 
 def _moving(name: str, x: ArrayLike, peer: int = 0) -> Array:

@@ -1,41 +1,33 @@
-"""Finding this process's place among the others, and joining them."""
+"""Joining the other processes: through MPI if its launcher started them, else through a server."""
 
 from __future__ import annotations
 
 import atexit
-import json
 import os
 import sys
 import threading
-from collections.abc import Mapping
-from importlib import import_module
-from pathlib import Path
-from typing import Any, NamedTuple
+import time
+from typing import Any
 
 from mgrt._core import session
 from mgrt._core.errors import Error
-from mgrt.dist import transport
+from mgrt.dist import mpi
+from mgrt.dist.extras import require
+from mgrt.dist.places import Place, configured_place, mpi_size, rendezvous_address
+from mgrt.dist.rendezvous import client
+from mgrt.dist.rendezvous.messages import DEFAULT_TIMEOUT, Endpoint, Request
+from mgrt.dist.rendezvous.server import Server
 
-DEFAULT_TIMEOUT = 600.0
-
-# The variables for rank, size and local rank. Of the sets that are present, the first counts.
-_VARIABLES = (
-    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
-    ("RANK_ID", "RANK_SIZE", "DEVICE_ID"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+_REMEDY = (
+    "start the processes with the mpiexec of the MPI that mpi4py loads, or with srun --mpi=...; "
+    "or, for GPU nodes alone, set MGRT_RENDEZVOUS to address:port on rank 0's machine"
 )
-# A batch script has SLURM_PROCID too, but only the tasks of srun have the second.
-_SLURM = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+_SHARING_TAG = 1  # the kernels' messages have 0
 
-
-class Place(NamedTuple):
-    rank: int
-    size: int
-    local_rank: int | None
-
-
+patience = DEFAULT_TIMEOUT  # the time-out in force
 _joined: Place | None = None
+_communicator: Any = None  # if it was joined through MPI
+_endpoint: Endpoint | None = None  # if through a server
 _lock = threading.Lock()
 
 
@@ -44,12 +36,13 @@ def init(*, timeout: float | None = None) -> None:
 
     `timeout` is how many seconds a collective waits for the other ranks to reach it.
     """
-    global _joined
+    global _joined, patience
     if timeout is not None and not timeout > 0:
         raise ValueError(f"the time-out must be positive, got {timeout}")
     with _lock:
         if _joined is None:
-            _joined = _join(configured_place(os.environ), timeout or DEFAULT_TIMEOUT)
+            patience = float(timeout or DEFAULT_TIMEOUT)
+            _joined = _join(configured_place(os.environ))
             session.rank_settings.update(rank=_joined.rank, size=_joined.size)
         elif timeout is not None:
             raise Error("the group has been joined already; give the time-out before first use")
@@ -70,6 +63,57 @@ def local_rank() -> int:
     return _place().local_rank or 0
 
 
+def has_mpi() -> bool:
+    _place()
+    return _communicator is not None
+
+
+def require_mpi() -> None:
+    if not has_mpi():
+        raise Error(
+            "collectives on CPU nodes need MPI, but no MPI launcher started this group; "
+            "move the arrays to a GPU node, or start the processes with mpiexec"
+        )
+
+
+def share(purpose: str, data: bytes, members: tuple[int, ...]) -> bytes:
+    """A few bytes of the first of some ranks, once all of those have asked for them."""
+    if len(members) == 1:
+        return data
+    if _endpoint is None:
+        return _share_by_mpi(data, members)
+    name = purpose if len(members) == size() else f"{purpose} in the pair {members}"
+    request = Request(name, len(members), members.index(rank()), patience, data.hex())
+    try:
+        return bytes.fromhex(client.meet(_endpoint, request))
+    except TimeoutError as error:
+        raise Error(str(error)) from None
+
+
+def _share_by_mpi(data: bytes, members: tuple[int, ...]) -> bytes:
+    deadline = time.monotonic() + patience
+
+    def receive(source: int) -> bytes:
+        while not _communicator.iprobe(source, _SHARING_TAG):
+            if time.monotonic() > deadline:
+                raise Error(f"rank {source} did not arrive within the time-out")
+            time.sleep(0.001)
+        received = require("mpi4py.MPI").Status()
+        _communicator.Probe(source, _SHARING_TAG, received)
+        _communicator.Recv(buffer := bytearray(received.count), source, _SHARING_TAG)
+        return bytes(buffer)
+
+    first, *others = members
+    if rank() != first:
+        _communicator.Send(b"", first, _SHARING_TAG)
+        return receive(first)
+    for other in others:
+        receive(other)
+    for other in others:
+        _communicator.Send(data, other, _SHARING_TAG)
+    return data
+
+
 def _place() -> Place:
     if _joined is None:
         init()
@@ -77,84 +121,69 @@ def _place() -> Place:
     return _joined
 
 
-def require(module: str) -> Any:
-    """A module of the `dist` extra."""
-    try:
-        return import_module(module)
-    except (ImportError, RuntimeError) as error:  # the second: mpi4py found no MPI library
-        remedy = "pip install 'mgrt[dist]', and pip install mpich if the machine has no MPI"
-        raise Error(f"cannot import {module} ({error}); {remedy}") from error
-
-
-def configured_place(variables: Mapping[str, str]) -> Place | None:
-    """What the environment says, if anything."""
-    for names in (*_VARIABLES, *([_SLURM] if _SLURM[1] in variables else [])):
-        if any(name in variables for name in names[:2]):
-            return _read_place(variables, names)
-    for name in ("LOCAL_RANK", "RANK_TABLE_FILE"):
-        if name in variables:
-            raise Error(f"{name} is set without a rank and a size; set those too, or unset it")
-    return None
-
-
-def _read_place(variables: Mapping[str, str], names: tuple[str, str, str]) -> Place:
-    for name in names[:2]:
-        if name not in variables:
-            raise Error(f"{name} is not set; set both {names[0]} and {names[1]}, or neither")
-    for name in names:
-        if not variables.get(name, "0").isdecimal():
-            raise Error(f"{name} must be a whole number, got {variables[name]!r}")
-    own, count = int(variables[names[0]]), int(variables[names[1]])
-    if own >= count:
-        raise Error(f"{names[0]} is {own}, but must be less than {names[1]}, which is {count}")
-    local = int(variables[names[2]]) if names[2] in variables else None
-    if names[0] == "RANK_ID" and "RANK_TABLE_FILE" in variables:
-        local = _device_in_table(variables["RANK_TABLE_FILE"], Place(own, count, local))
-    return Place(own, count, local)
-
-
-def _device_in_table(path: str, place: Place) -> int:
-    try:
-        servers = json.loads(Path(path).read_bytes())["server_list"]
-        rows = [device for server in servers for device in server["device"]]
-        devices = sorted((int(row["rank_id"]), int(row["device_id"])) for row in rows)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise Error(f"cannot read RANK_TABLE_FILE {path}: {error!r}") from None
-    if [number for number, _ in devices] != list(range(place.size)):
-        raise Error(f"{path} must list each of the {place.size} ranks of RANK_SIZE once")
-    device = devices[place.rank][1]
-    if place.local_rank not in (None, device):
-        raise Error(f"DEVICE_ID is {place.local_rank}, but {path} gives this rank device {device}")
-    return device
-
-
-def _join(wanted: Place | None, timeout: float) -> Place:
-    launched = "PMIX_RANK" in os.environ or "PMI_PORT" in os.environ  # these give no size
-    if (wanted is None or wanted.size == 1) and not launched and _launcher_size() == "1":
+def _join(wanted: Place | None) -> Place:
+    launched = mpi_size(os.environ)
+    if launched == 1 and (wanted is None or wanted.size == 1):
+        if wanted is None and "MGRT_RENDEZVOUS" in os.environ:
+            raise Error("MGRT_RENDEZVOUS is set without a rank and a size; set those, or unset it")
         return wanted or Place(0, 1, 0)
-    mpi = require("mpi4py.MPI")
-    world = mpi.COMM_WORLD
+    if wanted and wanted.size not in (1, launched) and (address := rendezvous_address(os.environ)):
+        _join_server(wanted, Endpoint(*address, os.environ.get("MGRT_RENDEZVOUS_SECRET")))
+        return wanted
+    return _join_mpi(wanted)
+
+
+def _join_server(place: Place, endpoint: Endpoint) -> None:
+    global _endpoint
+    if not (endpoint.secret or endpoint.is_loopback):
+        raise Error(
+            f"the rendezvous at {endpoint.address} is not on loopback; "
+            "give every rank the same MGRT_RENDEZVOUS_SECRET"
+        )
+    if place.local_rank is None:
+        raise Error("without MPI each rank must be given its GPU; set LOCAL_RANK or DEVICE_ID")
+    server = Server(endpoint) if place.rank == 0 else None
+    try:
+        client.meet(endpoint, Request("the group", place.size, place.rank, patience))
+    except BaseException:
+        if server:
+            server.stop()
+        raise
+    _endpoint = endpoint
+    if server:
+        atexit.register(_serve_until_others_leave, server, os.getpid())
+
+
+def _serve_until_others_leave(server: Server, pid: int) -> None:
+    """Two of them may yet need it for their first message."""
+    if os.getpid() == pid and not _is_failing():
+        server.wait_until_serving(1, patience)
+
+
+def _join_mpi(wanted: Place | None) -> Place:
+    global _communicator
+    module = require("mpi4py.MPI")
+    world = module.COMM_WORLD
     if wanted is not None and wanted[:2] != (world.rank, world.size):
         raise Error(
             f"the environment makes this rank {wanted.rank} of {wanted.size}, but MPI makes it "
-            f"rank {world.rank} of {world.size}; start the processes with the mpiexec of the MPI "
-            "that mpi4py loads, or with srun --mpi=..."
+            f"rank {world.rank} of {world.size}; {_REMEDY}"
         )
-    machine = world.Split_type(mpi.COMM_TYPE_SHARED)
+    machine = world.Split_type(module.COMM_TYPE_SHARED)
     local = machine.rank if wanted is None or wanted.local_rank is None else wanted.local_rank
     machine.Free()
-    transport.connect(mpi, world.Dup(), timeout)  # so that no message of the user's matches ours
+    _communicator = world.Dup()  # so that no message of the user's matches ours
+    mpi.connect(module, _communicator, patience)
     atexit.register(_abort_after_failure)
     return Place(world.rank, world.size, local)
 
 
-def _launcher_size() -> str:
-    """What mpiexec says, which other variables must not hide."""
-    return os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE", "1")
-
-
 def _abort_after_failure() -> None:
     """MPI_Finalize would wait for ranks that are waiting for this one."""
-    uncaught = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    if uncaught or transport.is_broken():
+    if _is_failing() or mpi.is_broken():
         require("mpi4py.run").set_abort_status(1)
+
+
+def _is_failing() -> bool:
+    """Whether an uncaught exception is ending the process."""
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
