@@ -24,12 +24,15 @@ def floats(*shape):
     return rng.standard_normal(shape).astype(np.float32)
 
 
-def convolve(x, weights, padding):
-    """A stride-1 convolution in float64 (or int64)."""
+def convolve(x, weights, padding, stride=(1, 1), dilation=(1, 1)):
+    """A convolution in float64 (or int64)."""
     wide = np.float64 if x.dtype.kind == "f" else np.int64
     spatial = range(2, x.ndim)
     padded = np.pad(x.astype(wide), [(0, 0), (0, 0)] + [(padding, padding)] * len(spatial))
-    windows = np.lib.stride_tricks.sliding_window_view(padded, weights.shape[2:], tuple(spatial))
+    spans = [(taps - 1) * step + 1 for taps, step in zip(weights.shape[2:], dilation, strict=False)]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(spatial))
+    steps = (1, 1, *stride[: len(spatial)], *dilation[: len(spatial)])
+    windows = windows[tuple(slice(None, None, step) for step in steps)]
     summed = (1, *range(x.ndim, windows.ndim)), (1, *spatial)
     return np.moveaxis(np.tensordot(windows, weights.astype(wide), summed), -1, 1)
 
@@ -44,21 +47,23 @@ def test_narrow_products(columns):
 
 
 @pytest.mark.parametrize(
-    ("weights", "images"),
+    ("weights", "images", "axes", "steps"),
     [
-        ((96, 64, 5), [(1, 64, 131), (1, 64, 128), (2, 64, 5)]),
-        ((96, 96, 3, 3), [(1, 96, 11, 20), (2, 96, 3, 9)]),
-        ((16, 16, 3, 39), [(1, 16, 7, 90), (1, 16, 5, 61)]),
+        ((96, 64, 5), [(1, 64, 131), (1, 64, 128), (2, 64, 5)], 1, {}),
+        ((96, 96, 3, 3), [(1, 96, 23, 21), (2, 96, 3, 9)], 2, {}),
+        ((16, 16, 3, 39), [(1, 16, 7, 90), (1, 16, 5, 61)], 1, {}),
+        ((96, 72, 3, 3), [(1, 72, 11, 39)], 1, {"dilation": (2, 1)}),
+        ((96, 72, 3, 3), [(2, 72, 39, 12)], 1, {"stride": (1, 2)}),
     ],
 )
-def test_fast_convolutions_keep_their_accuracy(weights, images):
+def test_fast_convolutions_keep_their_accuracy(weights, images, axes, steps):
     filters = floats(*weights)
-    layer = mgrt.compile(lambda x: nn.conv(x, filters, padding=1))
-    # The padded copy, and then three kernels in place of one.
-    assert len(layer.executable(floats(*images[0])).ops) == 4
+    layer = mgrt.compile(lambda x: nn.conv(x, filters, padding=1, **steps))
+    # The padded copy, the evaluation, the product, and an interpolation for each axis.
+    assert len(layer.executable(floats(*images[0])).ops) == 3 + axes
     for shape in images:
         x = floats(*shape)
-        expected = convolve(x, filters, 1)
+        expected = convolve(x, filters, 1, **steps)
         assert np.abs(layer(x) - expected).max() < 1e-5 * np.abs(expected).max()
 
 

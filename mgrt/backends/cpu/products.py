@@ -182,6 +182,9 @@ def schedule(nest: Nest, target: Target) -> Schedule | None:
     batch = [Loop(a) for a in nest.axes if a not in found.rows and a not in found.columns]
     rows = [Loop(axis) for axis in found.rows if axis != row] + inner
     columns = [*map(Loop, found.columns[:-1]), column_loop]
+    if found.inputs.dtype.itemsize * length_of(*found.rows, *found.terms) <= CACHED_BYTES:
+        # These rows stay in the cache, while the weights of the whole batch pass as one stream.
+        weight_bytes *= length_of(*(loop.axis for loop in batch))
     streams = weight_bytes > CACHED_BYTES or not isinstance(weight_count, int)
     prefetches = streams and buffer.padded and buffer.constant is not None
     return Schedule(

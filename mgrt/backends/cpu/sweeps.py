@@ -164,6 +164,7 @@ def _along(
     """Loops with vectors along the last of the candidates, and the one before if that is short."""
     loops = {axis: Loop(axis) for axis in outer + candidates}
     most = min(max(UNROLLED_OPERATIONS // _operations([s.value for s in nest.stores]), 1), 4)
+    most = 1 if len(nest.stores) > 4 else most  # their values fill the registers already
     if len(candidates) > 1 and (few := _few(candidates[-1])) and few.bit_count() > 1:
         # A whole number of vectors holds a whole number of these short rows.
         *_, before, last = candidates

@@ -1,15 +1,15 @@
-"""Toom-Cook convolution along one axis: `outputs` results of `taps` taps from fewer products.
+"""Toom-Cook convolution along one axis or two: tiles of results from fewer products.
 
-Inputs and weights are evaluated at a few points, multiplied there, and interpolated back. That is
-three nests, of which the middle one is an ordinary product. A longer filter is cut into groups of
-as many taps as there are outputs, so that each group meets the next tile of transformed inputs.
-The error stays under 1e-5 of the largest output.
+Inputs and weights are evaluated at a few points, multiplied there, and interpolated back. The
+multiplying is an ordinary product, with a batch for each point. The error stays under 1e-5 of the
+largest output.
 """
 
 from __future__ import annotations
 
-from fractions import Fraction
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import cache, reduce
+from itertools import permutations
 from math import prod
 from typing import NamedTuple
 
@@ -19,161 +19,247 @@ from mgrt._core import sizes
 from mgrt._core.graph import Constant
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, substitute
 from mgrt.backends.cpu.products import Product, find_product
+from mgrt.backends.cpu.tilings import Tiling, matrices, tilings
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Store, length_of, row_major, variables_in
+from mgrt.kernel.loops import Nest, Store, length_of, row_major, typical, variables_in
 from mgrt.kernel.normal_form import normalize
 from mgrt.kernel.packing import is_packable_now, strided_view
 from mgrt.kernel.scalar import FLOAT32, Buffer, Scalar
 
-# And infinity. More points than these would cost too much accuracy.
-POINTS = tuple(map(Fraction, (0, 1, -1, 2, -2, 0.5, -0.5)))
-LEAST_TILES = 24  # with fewer, reading the larger weights costs what the arithmetic saves
-LEAST_SAVING = 0.2
+MAX_STEP = 8  # the longest stride or dilation that is looked for
+MAX_NESTED_POINTS = 6  # on each of two axes; their rounding errors multiply
+# In multiply-adds: writing a vector and reading it back, and fetching a vector of cold weights.
+MOVE, FETCH = 15, 10
+LEAST_SAVING = 0.15
+CACHE_LINE = 16  # floats between the points' arrays, which keeps them out of each other's sets
 
 
-class Tiling(NamedTuple):
-    outputs: int
-    taps: int
-    groups: int
+class Window(NamedTuple):
+    """One axis of the input, which is read at `row * stride + tap * dilation`."""
+
+    row: Expr
+    tap: Expr
+    stride: int
+    dilation: int
 
     @property
-    def points(self) -> int:
-        return self.outputs + self.taps - 1
+    def reach(self) -> Dim:
+        last_row, last_tap = extent_of(self.row) - 1, extent_of(self.tap) - 1
+        return last_row * self.stride + last_tap * self.dilation + 1
+
+
+# The windows to transform. The last is interpolated by the nest that has the epilogue.
+Plan = dict[Window, Tiling]
 
 
 def transform(nest: Nest, lanes: int) -> list[Nest]:
-    """Three nests that do the work of a stride-1 convolution, if they are clearly cheaper."""
+    """Nests that do the work of a convolution with a stride of 1, if they are clearly cheaper."""
     found = find_product(nest)
-    if found is None or found.node.dtype != FLOAT32 or found.node.attribute.guards:
+    if found is None or not is_packable_now(found.weights):
         return [nest]
-    if found.weights.dtype != FLOAT32 or not is_packable_now(found.weights):
+    if {found.node.dtype, found.inputs.dtype, found.weights.dtype} != {FLOAT32}:
         return [nest]
-    position = found.inputs.attribute.position
-    channel = found.terms[-1]
-    if coefficient(position, channel) != 1 or len(found.columns) + len(found.rows) < len(nest.axes):
+    _, position, guards = found.inputs.attribute
+    is_batched = len(found.columns) + len(found.rows) < len(nest.axes)
+    if is_batched or coefficient(position, found.terms[-1]) != 1:
         return [nest]
-    windows = {
-        tap: row
-        for tap in found.terms[:-1]
-        for row in found.rows
-        if (step := coefficient(position, tap)) is not None and step == coefficient(position, row)
-    }
-    if len(set(windows.values())) < len(found.terms) - 1 or not windows:
+    windows = _windows(found)
+    if not windows or not set(guards).issuperset(found.node.attribute.guards):
         return [nest]
-    tap = max(reversed(windows), key=length_of)
-    tiling = _tiling(length_of(tap))
-    if tiling is None or not _pays(found, tap, windows[tap], tiling, lanes):
+    plan = min(_plans(windows), key=lambda plan: _cost(found, windows, plan, lanes), default={})
+    if _cost(found, windows, plan, lanes) > (1 - LEAST_SAVING) * _cost(found, windows, {}, lanes):
         return [nest]
-    return [normalize(part) for part in _nests(nest, found, windows, tap, tiling)]
+    return [normalize(part) for part in _Transform(found, windows, plan).nests(nest)]
 
 
-def _tiling(length: int) -> Tiling | None:
-    if length < 3:
-        return None
-    return Tiling(4, length, 1) if length <= 5 else Tiling(4, 4, ceil_div(length, 4))
+def _windows(found: Product) -> list[Window]:
+    """A row axis for each axis of taps; none unless there is one for all."""
+    steps = [(1, n) for n in range(1, MAX_STEP + 1)] + [(n, 1) for n in range(2, MAX_STEP + 1)]
+
+    def fits(row: Expr, tap: Expr, stride: int, dilation: int) -> bool:
+        pairs = [(coefficient(dim, row), coefficient(dim, tap)) for dim in found.inputs.dims]
+        return all(None not in (a, b) and a * dilation == b * stride for a, b in pairs)
+
+    windows: list[Window] = []
+    for tap in found.terms[:-1]:
+        free = [row for row in found.rows if all(row != window.row for window in windows)]
+        options = (Window(row, tap, *step) for step in steps for row in free)
+        if (window := next((option for option in options if fits(*option)), None)) is None:
+            return []
+        windows.append(window)
+    return windows
 
 
-def _pays(found: Product, tap: Expr, row: Expr, tiling: Tiling, lanes: int) -> bool:
-    """Compare the vector operations for one tile of outputs."""
-    rows = length_of(*found.rows)
-    length = length_of(row)
-    tiles = ceil_div(length, tiling.outputs)
-    columns = length_of(*found.columns) / lanes
-    terms = length_of(*found.terms) // extent_of(tap)
-    channels = length_of(found.terms[-1]) / lanes
-    direct = length * extent_of(tap) * terms * columns
-    # A transform's steps wait on memory, where a product's do not.
-    transforms = 3 * (tiling.points * channels + tiling.outputs * max(columns, 1))
-    fast = tiles * tiling.points * (tiling.groups * terms * columns + transforms)
-    return bool(rows // length * tiles >= LEAST_TILES and fast < (1 - LEAST_SAVING) * direct)
+def _plans(windows: list[Window]) -> Iterator[Plan]:
+    dense = [window for window in windows if window.stride == window.dilation == 1]
+    options = [(window, tiling) for window in dense for tiling in tilings(length_of(window.tap))]
+    yield from ({window: tiling} for window, tiling in reversed(options))
+    for (first, a), (second, b) in permutations(options, 2):
+        if first != second and max(a.points, b.points) <= MAX_NESTED_POINTS:
+            yield {first: a, second: b}
 
 
-def _nests(
-    nest: Nest, found: Product, windows: dict[Expr, Expr], tap: Expr, tiling: Tiling
-) -> list[Nest]:
-    row, channel = windows[tap], found.terms[-1]
-    tiles = ceil_div(extent_of(row), tiling.outputs)
-    point, other = sizes.axis("point", tiling.points), sizes.axis("other", tiling.points)
-    evaluation, _, interpolation = _matrices(tiling)
+def _tiles(window: Window, tiling: Tiling) -> Dim:
+    return ceil_div(extent_of(window.row), tiling.outputs)
 
-    # The inputs, as an array over the rows; a row axis is longer by its window.
-    reach = {r: extent_of(r) + extent_of(t) - 1 for t, r in windows.items()}
-    spans = {r: reach.get(r, extent_of(r)) for r in found.rows} | {row: tiles + tiling.groups - 1}
-    wide = {r: _axis(f"{r}w", span) for r, span in spans.items()}
-    along = wide[row] * tiling.outputs + other
-    buffer, position, _ = found.inputs.attribute
-    position = substitute(position, dict.fromkeys(windows, 0) | wide | {row: along})
-    sample = scalar.load(buffer, position, [reach[row] - 1 - along])
-    value = scalar.reduce("sum", [other], _entry(evaluation, point, other) * sample)
-    layout = [tiling.points, *spans.values(), extent_of(channel)]
-    evaluated = Buffer(FLOAT32, product(layout))
-    store = Store(evaluated, row_major([point, *wide.values(), channel], layout), value)
-    first = Nest(variables_in((*wide.values(), point, channel)), (store,), nest.predicate)
 
-    tile, group = _axis("tile", tiles), _axis("group", tiling.groups)
-    rows = {r: r for r in found.rows} | {row: tile}
-    taps = {t: t for t in windows} | {tap: group}
-    shifted = rows | {r: rows[r] + taps[t] for t, r in windows.items()}
-    sample = scalar.load(evaluated, row_major([point, *shifted.values(), channel], layout))
-    weight = _weights(found, tap, tiling, point, group)
-    value = scalar.reduce("sum", variables_in((*taps.values(), channel)), sample * weight)
-    counts = {r: extent_of(r) for r in found.rows} | {row: tiles}
-    layout = [tiling.points, *counts.values(), *map(extent_of, found.columns)]
-    multiplied = Buffer(FLOAT32, product(layout))
-    store = Store(multiplied, row_major([point, *rows.values(), *found.columns], layout), value)
-    second = Nest(variables_in((point, *rows.values(), *found.columns)), (store,), nest.predicate)
+def _cost(found: Product, windows: list[Window], plan: Plan, lanes: int) -> float:
+    """Roughly, in multiply-adds of vectors."""
+    rows, terms = length_of(*found.rows), length_of(*found.terms)
+    columns, points = length_of(*found.columns) / lanes, prod(t.points for t in plan.values())
+    for window, tiling in plan.items():
+        rows = rows // length_of(window.row) * typical(_tiles(window, tiling))
+        terms = terms // length_of(window.tap) * tiling.groups
+    cost = points * terms * columns * (rows + FETCH)
+    if plan:
+        spread = prod(window.stride for window in windows)
+        evaluated = spread * ceil_div(length_of(found.terms[-1]), lanes)
+        halfway = sum(tiling.outputs / tiling.points for tiling in [*plan.values()][:-1])
+        cost += MOVE * points * rows * (evaluated + max(columns, 1) * (1 + halfway))
+    return float(cost)
 
-    places = rows | {row: row // tiling.outputs}
-    sample = scalar.load(multiplied, row_major([point, *places.values(), *found.columns], layout))
-    total = scalar.reduce(
-        "sum", [point], _entry(interpolation, row % tiling.outputs, point) * sample
-    )
-    return [first, second, nest.rewrite(replace=lambda node: total if node is found.node else node)]
+
+class _Stage:
+    """A temporary with an array for each point, or for each of a tile's outputs."""
+
+    def __init__(self, planes: Sequence[int], dims: Sequence[Dim]) -> None:
+        self.planes, self.dims, self.pitch = planes, dims, product(dims) + CACHE_LINE
+        self.buffer = Buffer(FLOAT32, prod(planes) * self.pitch)
+
+    def position(self, plane: Sequence[Dim], index: Sequence[Dim]) -> Dim:
+        return row_major(plane, self.planes) * self.pitch + row_major(index, self.dims)
+
+    def load(self, plane: Sequence[Dim], index: Sequence[Dim]) -> Scalar:
+        return scalar.load(self.buffer, self.position(plane, index))
+
+    def store(self, plane: Sequence[Dim], index: Sequence[Dim], value: Scalar) -> Store:
+        return Store(self.buffer, self.position(plane, index), value)
+
+
+class _Transform:
+    def __init__(self, found: Product, windows: list[Window], plan: Plan) -> None:
+        self.found, self.windows, self.plan = found, windows, plan
+        self.points = [tiling.points for tiling in plan.values()]
+        self.channel = found.terms[-1]
+        # The axes over which the product runs: tiles in place of the transformed rows.
+        self.counts = {row: extent_of(row) for row in found.rows}
+        self.counts |= {window.row: _tiles(window, tiling) for window, tiling in plan.items()}
+        self.tiles = {row: _axis(f"{row}t", count) for row, count in self.counts.items()}
+
+    def nests(self, nest: Nest) -> list[Nest]:
+        first, evaluated = self.evaluate()
+        second, stage = self.multiply(evaluated)
+        parts = [first, second]
+        if len(self.plan) > 1:
+            third, stage = self.interpolate_first(stage)
+            parts.append(third)
+        total = self.interpolate_last(stage)
+        last = nest.rewrite(replace=lambda node: total if node is self.found.node else node)
+        return [*(Nest(part.axes, part.stores, nest.predicate) for part in parts), last]
+
+    def evaluate(self) -> tuple[Nest, _Stage]:
+        """Over the input's own rows, or its tiles, with a store for each point."""
+        spans = self.counts | {window.row: window.reach for window in self.windows}
+        spans |= {w.row: self.counts[w.row] + tiling.groups - 1 for w, tiling in self.plan.items()}
+        wide = {row: _axis(f"{row}w", span) for row, span in spans.items()}
+        buffer, position, guards = self.found.inputs.attribute
+
+        samples = np.empty(self.points, object)
+        for offsets in np.ndindex(*self.points):
+            places, ends = dict(wide), []
+            for (window, tiling), offset in zip(self.plan.items(), offsets, strict=True):
+                places[window.row] = wide[window.row] * tiling.outputs + offset
+                ends.append(window.reach - 1 - places[window.row])
+            for row, tap, stride, _ in self.windows:
+                places[row], places[tap] = (places[row], 0) if stride == 1 else (0, places[row])
+            inside = [substitute(guard, places) for guard in guards] + ends
+            samples[offsets] = scalar.load(buffer, substitute(position, places), inside)
+        for axis, tiling in enumerate(self.plan.values()):
+            samples = _combine(matrices(tiling).evaluation, samples, axis)
+
+        stage = _Stage(self.points, [*spans.values(), extent_of(self.channel)])
+        index = [*wide.values(), self.channel]
+        stores = (stage.store(point, index, value) for point, value in np.ndenumerate(samples))
+        return Nest(variables_in(index), tuple(stores)), stage
+
+    def multiply(self, evaluated: _Stage) -> tuple[Nest, _Stage]:
+        points = [sizes.axis(f"point{n}", count) for n, count in enumerate(self.points)]
+        taps: dict[Window, Dim] = {window: window.tap for window in self.windows}
+        taps |= {window: _axis(f"{window.tap}g", t.groups) for window, t in self.plan.items()}
+        shifted = self.tiles | {
+            window.row: self.tiles[window.row] * window.stride + tap * window.dilation
+            for window, tap in taps.items()
+        }
+        sample = evaluated.load(points, [*shifted.values(), self.channel])
+        weight = self.weights(points, [taps[window] for window in self.plan])
+        value = scalar.reduce("sum", variables_in((*taps.values(), self.channel)), sample * weight)
+        stage = _Stage(self.points, [*self.counts.values(), *map(extent_of, self.found.columns)])
+        index = [*self.tiles.values(), *self.found.columns]
+        return Nest(variables_in((*points, *index)), (stage.store(points, index, value),)), stage
+
+    def weights(self, points: Sequence[Expr], groups: Sequence[Dim]) -> Scalar:
+        """A load of the weights as evaluated at a point."""
+        taps = [window.tap for window in self.plan]
+        others = [axis for axis in (*self.found.columns, *self.found.terms) if axis not in taps]
+        source, view, view_key = strided_view(self.found.weights, [*taps, *others])
+        key = (view_key, *self.plan.values())
+        if key not in source.derived:
+            for number, tiling in enumerate(self.plan.values()):
+                view = _evaluated(view, 2 * number, tiling)
+            source.derived[key] = Constant(view.astype(FLOAT32))
+        constant = source.derived[key]
+        index = [at for pair in zip(points, groups, strict=True) for at in pair] + others
+        buffer = Buffer(FLOAT32, constant.array.size, constant, is_weight=True)
+        return scalar.load(buffer, row_major(index, constant.array.shape))
+
+    def interpolate_first(self, multiplied: _Stage) -> tuple[Nest, _Stage]:
+        tiling, last = self.plan.values()
+        other = sizes.axis("point", last.points)
+        index = [*self.tiles.values(), *self.found.columns]
+        samples = np.array([multiplied.load([n, other], index) for n in range(tiling.points)])
+        values = _combine(matrices(tiling).interpolation, samples, 0)
+        stage = _Stage([tiling.outputs, last.points], multiplied.dims)
+        stores = (stage.store([n, other], index, value) for n, value in enumerate(values))
+        return Nest(variables_in((other, *index)), tuple(stores)), stage
+
+    def interpolate_last(self, stage: _Stage) -> Scalar:
+        places: dict[Expr, Dim] = {row: row for row in self.found.rows}
+        places |= {window.row: window.row // t.outputs for window, t in self.plan.items()}
+        *plane, output = (window.row % tiling.outputs for window, tiling in self.plan.items())
+        matrix = _interpolation([*self.plan.values()][-1])
+        point = sizes.axis("point", self.points[-1])
+        buffer = Buffer(FLOAT32, matrix.array.size, matrix)
+        factor = scalar.load(buffer, row_major([output, point], matrix.array.shape))
+        sample = stage.load([*plane, point], [*places.values(), *self.found.columns])
+        return scalar.reduce("sum", [point], factor * sample)
 
 
 def _axis(name: str, extent: Dim) -> Dim:
     return 0 if extent == 1 else sizes.axis(name, extent)
 
 
-def _entry(matrix: Constant, row: Dim, column: Dim) -> Scalar:
-    buffer = Buffer(FLOAT32, matrix.array.size, matrix)
-    return scalar.load(buffer, row_major([row, column], matrix.array.shape))
+def _combine(matrix: np.ndarray, values: np.ndarray, axis: int) -> np.ndarray:
+    """`matrix @ values` along an axis of an array of Scalars, without the zeros and ones."""
+
+    def dot(factors: np.ndarray, line: np.ndarray) -> Scalar:
+        terms = [(x, float(factor)) for x, factor in zip(line, factors, strict=True) if factor]
+        (x, factor), *rest = sorted(terms, key=lambda term: term[1] != 1)
+        first: Scalar = x if factor == 1 else x * factor
+        return reduce(lambda total, term: scalar.fma(term[0], term[1], total), rest, first)
+
+    return np.apply_along_axis(lambda line: [dot(row, line) for row in matrix], axis, values)
 
 
-def _weights(found: Product, tap: Expr, tiling: Tiling, point: Expr, group: Dim) -> Scalar:
-    """A load of the weights as evaluated at a point."""
-    others = [axis for axis in (*found.columns, *found.terms) if axis != tap]
-    source, view, key = strided_view(found.weights, [*others, tap])
-    if (key, tiling) not in source.derived:
-        padding = [(0, 0)] * len(others) + [(0, tiling.groups * tiling.taps - extent_of(tap))]
-        grouped = np.pad(view, padding).reshape(*view.shape[:-1], tiling.groups, tiling.taps)
-        evaluated = np.einsum("pt,...gt->pg...", _matrices(tiling)[1].array, grouped)
-        source.derived[key, tiling] = Constant(evaluated.astype(FLOAT32))
-    constant = source.derived[key, tiling]
-    position = row_major([point, group, *others], constant.array.shape)
-    return scalar.load(Buffer(FLOAT32, constant.array.size, constant, is_weight=True), position)
+def _evaluated(weights: np.ndarray, axis: int, tiling: Tiling) -> np.ndarray:
+    """With axes of points and of groups in place of an axis of taps."""
+    taps = np.moveaxis(weights, axis, -1)
+    missing = tiling.groups * tiling.taps - taps.shape[-1]
+    padded = np.pad(taps, [(0, 0)] * (taps.ndim - 1) + [(0, missing)])
+    points = np.einsum("nt,pt->np", padded.reshape(-1, tiling.taps), matrices(tiling).weights)
+    grouped = points.reshape(*taps.shape[:-1], tiling.groups, tiling.points)
+    return np.moveaxis(grouped, (-1, -2), (axis, axis + 1))
 
 
 @cache
-def _matrices(tiling: Tiling) -> tuple[Constant, Constant, Constant]:
-    """B, G and A, for which a tile of outputs is `A @ ((G @ taps) * (B @ inputs))`."""
-    finite = POINTS[: tiling.points - 1]
-
-    def with_roots(roots: list[Fraction]) -> list[Fraction]:
-        zero, factors = Fraction(0), [Fraction(1)]
-        for root in roots:
-            factors = [
-                a - root * b for a, b in zip([zero, *factors], [*factors, zero], strict=True)
-            ]
-        return factors + [zero] * (tiling.points - len(factors))
-
-    def powers(count: int) -> list[list[Fraction]]:
-        at_infinity = [Fraction(n == count - 1) for n in range(count)]
-        return [[x**n for n in range(count)] for x in finite] + [at_infinity]
-
-    # Lagrange's basis, with its denominators moved into G, which is applied in float64.
-    inputs = [with_roots([y for y in finite if y != x]) for x in finite] + [with_roots([*finite])]
-    scales = [prod(x - y for y in finite if y != x) for x in finite] + [1]
-    weights = np.array(powers(tiling.taps), np.float64) / np.array(scales, np.float64)[:, None]
-    outputs = np.array(powers(tiling.outputs), FLOAT32).T
-    return Constant(np.array(inputs, FLOAT32)), Constant(weights), Constant(outputs)
+def _interpolation(tiling: Tiling) -> Constant:
+    return Constant(matrices(tiling).interpolation.astype(FLOAT32))
