@@ -57,16 +57,35 @@ class _Writer:
         tile = Tile({a: lane_variable(a, loops[a].lanes) for a in self.schedule.vector}, {})
         self.hoist(tile, reductions=False)
 
-        def task(number: Value, _: list[Value]) -> None:
+        first, last = Value("%first", "i64"), Value("%last", "i64")
+        function.when(
+            function.binary("icmp slt", first, last), partial(self.write_tasks, tile, first, last)
+        )
+        function.do("ret void")
+
+    def write_tasks(self, tile: Tile, first: Value, last: Value) -> None:
+        """The tasks in runs, in each of which only the last shared loop moves."""
+        function = self.function
+
+        def run(carried: list[Value]) -> tuple[Value, list[Value]]:
+            number = start = carried[0]
             for loop in reversed(self.shared[1:]):
                 trips = self.addressing.dim(loop.trips)
                 self.task_trips.insert(0, function.binary("urem", number, trips))
                 number = function.binary("udiv", number, trips)
             self.task_trips.insert(0, number)
+            before = function.binary("sub", start, self.task_trips[-1])
+            trips = self.addressing.dim(self.shared[-1].trips)
+            self.run_end = function.intrinsic("smin", function.binary("sub", last, before), trips)
             self.write_loops(0, tile)
+            following = function.binary("add", before, trips)
+            return function.binary("icmp slt", following, last), [following]
 
-        function.loop(Value("%first", "i64"), Value("%last", "i64"), task)
-        function.do("ret void")
+        if len(self.shared) > 1:
+            function.repeat(run, [first])
+        else:
+            self.task_trips, self.run_end = [first], last
+            self.write_loops(0, tile)
 
     def write_loops(self, depth: int, tile: Tile) -> None:
         if depth == len(self.schedule.loops):
@@ -77,8 +96,10 @@ class _Writer:
         before: Dim = 0
         for segment in loop.segments():
             trip = partial(self.write_trip, depth, tile, segment, before)
-            if depth < len(self.shared):
+            if depth < len(self.shared) - 1:
                 self.write_if_chosen(depth, segment, before, trip)
+            elif depth < len(self.shared):
+                self.write_run(segment, before, trip)
             else:
                 with self.function.scope():
                     self.addressing.loop(segment.count, trip)
@@ -97,6 +118,21 @@ class _Writer:
             write()
         else:
             function.when(function.binary("icmp ult", number, addressing.dim(segment.count)), write)
+
+    def write_run(self, segment: Segment, before: Dim, trip: Callable[[Dim], None]) -> None:
+        """The last shared loop makes those trips of the run that are in a segment."""
+        function, addressing = self.function, self.addressing
+        start, stop = self.task_trips[-1], self.run_end
+        if before != 0:
+            start, stop = (
+                function.binary("sub", end, addressing.dim(before)) for end in (start, stop)
+            )
+            start = function.intrinsic("smax", start, integer(0))
+        stop = function.intrinsic("smin", stop, addressing.dim(segment.count))
+        if segment.count == 1:
+            function.when(function.binary("icmp slt", start, stop), partial(trip, 0))
+        else:
+            function.loop(start, stop, lambda n, _: trip(addressing.counter(n, segment.count)))
 
     def write_trip(
         self, depth: int, tile: Tile, segment: Segment, before: Dim, number: Dim, *_: object
