@@ -13,7 +13,7 @@ from mgrt._core.sizes import ceil_div, minimum, product
 from mgrt.kernel import Dim, Index, scalar
 from mgrt.kernel.loops import Nest, index_over, variables_in
 from mgrt.kernel.procedures import Array, Body, Position, Procedure, Result, Rows, fill
-from mgrt.kernel.scalar import INT64, ReductionKind, Scalar
+from mgrt.kernel.scalar import BOOL, INT32, INT64, ReductionKind, Scalar
 
 Extreme = Literal["max", "min"]
 ScatterKind = Literal["set"] | ReductionKind
@@ -23,6 +23,7 @@ SCATTER_RUN = 16  # neighbours that one task moves for each index, which share a
 COMPACT_CHUNK = 512  # elements of a mask in one task
 SHORT_SORT = 48  # up to here, insertion beats counting
 RADIX = 256
+FEW_PLACES = 8  # an extreme among this many is found without a loop
 
 
 def accumulate(result: Array, x: Array, kind: ReductionKind, axis: int) -> list[Nest]:
@@ -225,7 +226,7 @@ def sort(result: Array, x: Array, axis: int, positions: bool = False) -> list[Ne
     return [code.nest(rows.axes, result, 64 * passes * length)]
 
 
-def bisect(code: Procedure, length: Dim, *tests: Callable[[Scalar], Scalar]) -> list[Scalar]:
+def bisect(code: Procedure, length: Position, *tests: Callable[[Scalar], Scalar]) -> list[Scalar]:
     """For each test, a variable with the first place that fails it. No branch depends on them."""
     lows, remaining = [code.variable(0) for _ in tests], code.variable(length)
     with code.repeat_while(remaining > 0):
@@ -276,9 +277,31 @@ def locate(
     return [*copy, *along(Array(result.buffer, (), ()), flat, kind, 0)]
 
 
+def is_few(length: Dim) -> bool:
+    return isinstance(length, int) and length <= FEW_PLACES
+
+
+def beats(kind: Extreme, new: Scalar, old: Scalar) -> Scalar:
+    """Whether a later element takes the place of the extreme so far."""
+    new, old = (
+        scalar.convert(v, INT32) if v.dtype == BOOL else scalar.widen(v) for v in (new, old)
+    )
+    return ~(new <= old if kind == "max" else new >= old) & scalar.equal(old, old)
+
+
+def _locate_among_few(x: Array, rows: Rows, kind: Extreme, others: Index) -> Scalar:
+    best, place = x(*rows.at(0, others)), scalar.const(0, INT32)
+    for at in range(1, int(rows.length)):
+        wins = beats(kind, value := x(*rows.at(at, others)), best)
+        best, place = scalar.select(wins, value, best), scalar.select(wins, at, place)
+    return scalar.convert(place, INT64)
+
+
 def locate_along(result: Array, x: Array, kind: Extreme, axis: int) -> list[Nest]:
     """Find each row's extreme, and then the first place that has it, or a NaN."""
     rows = Rows(x.dims, axis)
+    if is_few(rows.length):
+        return [fill(result, partial(_locate_among_few, x, rows, kind))]
     peaks = Array.scratch(scalar.widen(scalar.const(0, x.buffer.dtype)).dtype, rows.shape)
 
     def place_if_peak(index: Index) -> Scalar:

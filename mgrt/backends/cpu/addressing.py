@@ -19,7 +19,7 @@ Lanes = tuple[Expr, ...]
 
 ZEROS = "@zeros = internal constant [8192 x i8] zeroinitializer, align 64"
 SHORTEST_RUN = 4  # shorter runs of consecutive elements are not worth an access each
-MAX_SPAN = 4  # vectors to load and pick from, rather than gather
+MAX_SPAN = 8  # vectors to load and pick from, rather than gather
 
 
 @cache

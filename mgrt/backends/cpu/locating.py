@@ -19,7 +19,6 @@ from mgrt.kernel.scalar import BOOL, INT64, Scalar
 
 CHUNK = 1 << 16  # elements in one task
 GROUP = 4  # vectors of which only the best is compared with the best so far
-SHORT_ROW = 16  # a row that is known to be shorter is better served by vectors across rows
 
 
 class _Search(NamedTuple):
@@ -35,7 +34,7 @@ def locate(target: Target, *arguments: Any) -> list[Nest]:
 def _locate_along(target: Target, result: Array, x: Array, kind: Extreme, axis: int) -> list[Nest]:
     """Find the winner of each chunk, and then the first best of those."""
     rows, dtype = Rows(x.dims, axis), x.buffer.dtype
-    if x.strides[axis] != 1 or (isinstance(rows.length, int) and rows.length < SHORT_ROW):
+    if x.strides[axis] != 1 or routines.is_few(rows.length):
         return routines.locate_along(result, x, kind, axis)
     lanes = target.lanes(4 if scalar.is_half(dtype) else dtype.itemsize)
     chunks = ceil_div(rows.length, CHUNK)
@@ -55,8 +54,7 @@ def _locate_along(target: Target, result: Array, x: Array, kind: Extreme, axis: 
     best = code.variable(winners(*rows.others, 0))
     with code.over(1, chunks) as number:
         rival = winners(*rows.others, number)
-        new, old = (_comparable(x(*rows.at(at))) for at in (rival, best))
-        wins = (_beats(kind, new, old) | _is_nan(new)) & ~_is_nan(old)
+        wins = routines.beats(kind, x(*rows.at(rival)), x(*rows.at(best)))
         code.let(best, scalar.select(wins, rival, best))
     code.write(result, rows.others, best)
     return [nest, code.nest(rows.axes, result, 32 * chunks)]
@@ -70,7 +68,7 @@ def _is_nan(x: Scalar) -> Scalar:
     return scalar.not_equal(x, x)
 
 
-def _beats(kind: Extreme, new: Scalar, old: Scalar) -> Scalar:
+def _exceeds(kind: Extreme, new: Scalar, old: Scalar) -> Scalar:
     return new > old if kind == "max" else new < old
 
 
@@ -113,7 +111,7 @@ class _Scan:
                     unordered = (code.binary("fcmp uno", *pair) for pair in pairs)
                     has_nan = reduce(partial(code.binary, "or"), unordered, has_nan)
                 vectors = [self.better(*pair) for pair in pairs]
-            wins = self.beats(vectors[0], best)
+            wins = self.exceeds(vectors[0], best)
             where = code.select(wins, code.convert("trunc", number, counter), where)
             return [self.better(vectors[0], best), where, has_nan]
 
@@ -126,7 +124,7 @@ class _Scan:
         while peak.width > 1:
             halves = range(peak.width // 2), range(peak.width // 2, peak.width)
             peak = self.better(*(code.shuffle(half, peak) for half in halves))
-        where = code.select(self.beats(peak, best), integer(CHUNK // size - 1, counter), where)
+        where = code.select(self.exceeds(peak, best), integer(CHUNK // size - 1, counter), where)
         first = code.apply("mul", code.convert("zext", code.across("umin", where), "i64"), size)
         has_nan = code.across("or", has_nan)
         return self.first_match(code.select(has_nan, integer(0), first), peak, has_nan)
@@ -156,8 +154,8 @@ class _Scan:
         _, dtype, lanes = self.search
         return self.code.express(_comparable, dtype, self.code.read(self.start, at, dtype, lanes))
 
-    def beats(self, new: Value, old: Value) -> Value:
-        return self.code.express(partial(_beats, self.search.kind), self.dtype, new, old)
+    def exceeds(self, new: Value, old: Value) -> Value:
+        return self.code.express(partial(_exceeds, self.search.kind), self.dtype, new, old)
 
     def better(self, new: Value, old: Value) -> Value:
-        return self.code.select(self.beats(new, old), new, old)
+        return self.code.select(self.exceeds(new, old), new, old)
