@@ -355,6 +355,11 @@ def on_a_gpu():
     branch = mgrt.compile(lambda x, n: mgrt.cond(n > 0, dist.all_reduce, mgrt.negative, x))
     np.testing.assert_allclose(branch(x, np.int32(1)).numpy(), everyone.sum(0))
     np.testing.assert_allclose(branch(x, np.int32(0)).numpy(), -everyone[rank])
+
+    def looped(x):
+        return mgrt.sum(mgrt.scan(lambda y, _: (dist.all_reduce(y), None), x, length=2)[0])
+
+    assert (mgrt.grad(looped)(x).numpy() == size**2).all()
     hosted = mgrt.compile(lambda x: (dist.barrier(), dist.all_reduce(x + 1))[1], device=x.device)
     np.testing.assert_allclose(hosted(everyone[rank]), everyone.sum(0) + size)
     dist.barrier()
@@ -366,6 +371,7 @@ def on_a_gpu():
     names = step_names(compiled, weights, batch)
     during = names[names.index("start_all_reduce") : names.index("wait_all_reduce")]
     assert any("matmul" in name for name in during)
+    assert not python_calls(compiled, weights, batch)
     with mgrt.env.override(profiling=True):
         check_gradients(compiled(weights, batch), expected)
 

@@ -188,6 +188,30 @@ def test_a_server_may_start_after_its_clients_and_again(server):
             waiting.result()
 
 
+def test_connections_to_stopped_servers_are_closed():
+    for _ in range(4):
+        with dist.create_server() as server:
+            dist.group_barrier(HOST, server.port, 1, 0, timeout=10)
+    assert len(client._idle) == 1
+
+
+@pytest.mark.full
+def test_a_peer_that_does_not_read_its_answers_is_dropped(server, connect):
+    peer, data = connect(), "x" * 800
+    with suppress(ConnectionError):
+        peer.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        wait_until(lambda: server._peers)
+        (theirs,) = server._peers.values()
+        while server._peers:
+            peer.ask(size=1, data=data)
+            peer.signer.sign({"data": data})  # the answer is known without reading it
+            while server._peers and theirs.signer._last != peer.signer._last:
+                time.sleep(0)
+    wait_until(lambda: server._unclosed)
+    peer.close()
+    wait_until(lambda: not server._unclosed)
+
+
 def test_a_port_is_busy_until_its_server_stops(server):
     with pytest.raises(OSError, match="cannot listen"):
         dist.create_server(HOST, server.port)

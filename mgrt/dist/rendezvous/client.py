@@ -49,16 +49,29 @@ def meet(endpoint: Endpoint, request: Request) -> str:
     connection = _idle.pop(key, None)
     try:
         if connection is None or connection.close_if_stale():
+            _forget_stopped_servers()
             connection = _Connection(endpoint, deadline)
         answer = connection.ask(request, deadline)
     except TimeoutError:
         where = f"{endpoint.address}:{endpoint.port}"
         raise TimeoutError(f"no answer from {where}; is a rendezvous server there?") from None
-    if _idle.setdefault(key, connection) is not connection:
-        connection.close()
+    _put_back(key, connection)
     if "error" in answer:
         raise _ERRORS.get(answer["error"], Error)(answer["message"])
     return str(answer["data"])
+
+
+def _put_back(key: tuple[int, Endpoint], connection: _Connection) -> None:
+    if _idle.setdefault(key, connection) is not connection:  # another thread's is there
+        connection.close()
+
+
+def _forget_stopped_servers() -> None:
+    for key in list(_idle):
+        if key[0] != os.getpid():
+            continue  # a parent's, whose answers this must not read
+        if (connection := _idle.pop(key, None)) and not connection.close_if_stale():
+            _put_back(key, connection)
 
 
 class _Connection:
