@@ -102,6 +102,16 @@ def test_a_one_hot_product_is_a_look_up():
     np.testing.assert_array_equal(embed(ids), (ids[:, None] == classes).astype("f4") @ table)
     assert not any("matmul" in str(op) for op in embed.executable(ids).ops)
 
+    @mgrt.compile
+    def as_exported(ids):
+        off, on = mgrt.asarray(np.float32([0, 1]))
+        hot = mgrt.where(ids[..., None] == mgrt.reshape(mgrt.arange(11), (1, 1, 11)), on, off)
+        return mgrt.reshape(hot, (-1, 11)) @ table
+
+    wide = ids.reshape(2, 3).astype(np.int64)
+    np.testing.assert_array_equal(as_exported(wide), embed(ids))
+    assert not any("matmul" in str(op) for op in as_exported.executable(wide).ops)
+
 
 @pytest.mark.parametrize("shape", [(200_003,), (150_000, 3), (4 << 15,)])
 def test_long_reductions_in_chunks(shape):

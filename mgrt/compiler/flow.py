@@ -128,6 +128,13 @@ class Flow:
                 found[operand].append(node)
         return found
 
+    def replace(self, equal: Callable[[Node], Node]) -> None:
+        """Have the readers of each node read its equal, which comes no later."""
+        for node in self.nodes:
+            node.inputs = [*map(equal, node.inputs)]
+        self.results = [*map(equal, self.results)]
+        self.kept = [*map(equal, self.kept)]
+
     def prune(self) -> None:
         """Drop the nodes that no result and no cut needs."""
         live = {*self.results, *self.inputs, *self.kept}

@@ -27,6 +27,7 @@ from mgrt.compiler.exchanges import arrange_exchanges
 from mgrt.compiler.flow import Flow, Node, Traced, flatten
 from mgrt.compiler.folding import fold_constants
 from mgrt.compiler.fusion import Group, fuse
+from mgrt.compiler.invariants import drop_idle_carries, hoist_invariants
 from mgrt.compiler.linking import link_exchanges, link_libraries
 from mgrt.compiler.lowering import (
     Lowering,
@@ -70,6 +71,9 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
         for each in spanning.nodes_of(flow, node)
     }
     _simplify(flow, backends.values(), options.opt_level)
+    # What is moved out of a loop stays in memory throughout it.
+    if options.opt_level > 1 and options.memory_budget is None:
+        hoist_invariants(flow)
     spanning.spread(flow, node, output_count)
 
     placements = _place_inputs(flow, traced)
@@ -122,6 +126,7 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
 def _simplify(flow: Flow, backends: Iterable[Backend], level: int) -> None:
     if level > 0:
         rewrites.skip_idle_reshapes(flow)
+        drop_idle_carries(flow)
         fold_constants(flow)
     if level > 1:
         rewrites.apply_rewrites(flow, rewrites.SIMPLIFICATIONS)

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mgrt._core.graph import Constant
+from mgrt._core.graph import Constant, symbols_in
 from mgrt._core.primitive import CONSTANT, cast
+from mgrt._core.sizes import product
 from mgrt.compiler.flow import Flow, Node
 from mgrt.kernel import scalar
 from mgrt.kernel.functions import exponential
@@ -45,16 +46,28 @@ def skip_idle_reshapes(flow: Flow) -> None:
         is_idle = node.primitive is reshape and node.dims == node.inputs[0].dims
         return node.inputs[0] if is_idle else node
 
-    for node in flow.nodes:
-        node.inputs = [*map(skipped, node.inputs)]
-    flow.results = [*map(skipped, flow.results)]
+    flow.replace(skipped)
 
 
 def single_number(node: Node) -> Any:
     """The value of a constant of one element, or None."""
-    if node.primitive is CONSTANT and node.attributes[0].array.size == 1:
-        return node.attributes[0].array.reshape(())[()]
-    return None
+    array = _constant_array(node) if product(node.dims) == 1 else None
+    return None if array is None else array.reshape(())[()]
+
+
+def _constant_array(node: Node) -> np.ndarray | None:
+    """The elements of a constant, or of one view of it, or two."""
+    views = []
+    while len(views) < 2 and node.primitive.on_tensor and not symbols_in(node.attributes):
+        views.append(node)
+        (node,) = node.inputs
+    if node.primitive is not CONSTANT:
+        return None
+    tensor = node.attributes[0].tensor
+    for view in reversed(views):
+        tensor = view.primitive.on_tensor(tensor, *view.attributes)
+    array: np.ndarray = (Constant.sharing(tensor) if views else node.attributes[0]).array
+    return array
 
 
 def square_by_multiplying(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:
@@ -92,20 +105,23 @@ def _widens_bytes(node: Node) -> bool:
 
 def look_up_one_hot(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:
     """(ids == arange(k)) @ w = w[ids], or zeros where an id is out of range, if w is finite."""
-    if node.primitive is not matmul or node.inputs[0].primitive is not cast:
+    if node.primitive is not matmul:
         return
-    (test,), table = node.inputs[0].inputs, node.inputs[1]
-    if test.primitive is not elementwise.equal or table.primitive is not CONSTANT:
+    test, table = _as_ones_and_zeros(node.inputs[0]), node.inputs[1]
+    if test is None or test.primitive is not elementwise.equal or table.primitive is not CONSTANT:
         return
-    ids, classes = sorted(test.inputs, key=lambda operand: operand.primitive is CONSTANT)
+    ids, classes = sorted(test.inputs, key=lambda operand: operand.dims[-1:] != (1,))
+    numbers = _constant_array(classes)
     count = len(table.attributes[0].array)
     if not (
-        classes.primitive is CONSTANT
+        numbers is not None
         and ids.dtype.kind in "iu"
         and table.dtype == node.dtype
-        and (ids.dims, len(table.dims)) == ((*node.dims[:-1], 1), 2)
+        and len(table.dims) == 2
+        and ids.dims == (*test.dims[:-1], 1)
+        and product(ids.dims) == product(node.dims[:-1])
         and classes.dims[-1:] == (count,)
-        and np.array_equal(classes.attributes[0].array.reshape(-1), np.arange(count))
+        and np.array_equal(numbers.reshape(-1), np.arange(count))
         and np.isfinite(table.attributes[0].array).all()
     ):
         return
@@ -117,6 +133,16 @@ def look_up_one_hot(node: Node, is_private: Callable[[Node], bool]) -> Iterator[
     longer = node.derive(pad, [table, zero], ((0, 0), (1, 0)), (count + 1, table.dims[1]))
     node.primitive, node.inputs, node.attributes = take, [longer, rows], (0,)
     yield from (wide, last, zero, clamped, rows, longer)
+
+
+def _as_ones_and_zeros(node: Node) -> Node | None:
+    """The node whose truth this one gives as numbers, in some shape."""
+    while node.primitive is reshape:
+        (node,) = node.inputs
+    is_choice = node.primitive is elementwise.where
+    if node.primitive is cast or (is_choice and [*map(single_number, node.inputs[1:])] == [1, 0]):
+        return node.inputs[0]
+    return None
 
 
 def _number(value: int, dtype: np.dtype) -> Node:
@@ -156,7 +182,7 @@ def look_up_erf(
     """erf(x * c) + 1, as in GELU, by tables. They err by less than erf's 4 ulp may in that sum."""
     if node.primitive is not elementwise.add or node.dtype != scalar.FLOAT32:
         return
-    term, one = sorted(node.inputs, key=lambda operand: operand.primitive is CONSTANT)
+    term, one = _constant_last(node)
     if term.primitive is not elementwise.erf or single_number(one) != 1 or not is_private(term):
         return
     x, factor = _without_factor(term.inputs[0])
@@ -167,12 +193,18 @@ def look_up_erf(
 
 def _without_factor(node: Node) -> tuple[Node, float]:
     """A node as another times an ordinary positive number."""
-    if node.primitive in (elementwise.multiply, elementwise.divide):
-        number = single_number(node.inputs[1])
-        if number is not None and 1e-6 < number < 1e6:
-            divides = node.primitive is elementwise.divide
-            return node.inputs[0], 1 / float(number) if divides else float(number)
-    return node, 1.0
+    if node.primitive is elementwise.multiply:
+        (x, other), power = _constant_last(node), 1
+    elif node.primitive is elementwise.divide:
+        (x, other), power = node.inputs, -1
+    else:
+        return node, 1.0
+    number = single_number(other)
+    return (x, float(number) ** power) if number and 1e-6 < number < 1e6 else (node, 1.0)
+
+
+def _constant_last(node: Node) -> list[Node]:
+    return sorted(node.inputs, key=lambda operand: operand.primitive is CONSTANT)
 
 
 def copy_padding(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:
