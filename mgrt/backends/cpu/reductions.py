@@ -13,6 +13,7 @@ from mgrt._core.sizes import (
     extent_of,
     maximum,
     minimum,
+    product,
     substitute,
     symbols_of,
 )
@@ -22,14 +23,14 @@ from mgrt.backends.cpu.ir import Parked, Value, integer
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Segment
 from mgrt.backends.cpu.values import Point, Tile, Values, lane_variable
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import factors, length_of
+from mgrt.kernel.loops import factors, length_of, power_of_two
 from mgrt.kernel.scalar import Scalar
 
 # A sum starts afresh after this many terms, and again after this many such blocks, so that its
-# rounding error hardly grows with its length. The accumulators of a product fill the registers,
-# so it has longer blocks and one level of them.
-BLOCKS = (256 * 256, 256)
-PRODUCT_BLOCKS = (2048,)
+# rounding error hardly grows with its length.
+BLOCK = 256
+# A product has longer blocks and one level of them. They are loops, as it has no time to count.
+PRODUCT_BLOCK = 2048
 
 Step = Callable[[Dim, list[Value]], list[Value]]
 
@@ -40,6 +41,7 @@ class Accumulator:
     def __init__(self, values: Values, node: Scalar, plan: Accumulation) -> None:
         self.values, self.function, self.node, self.plan = values, values.function, node, plan
         self.kind, _, self.guards = node.attribute
+        self.rounds = self.kind == "sum" and scalar.is_float(node.dtype)
         self.is_product = factors(node) is not None
         (body,) = node.args
         fused = self.kind == "sum" and body.op == "mul"
@@ -73,7 +75,12 @@ class Accumulator:
         self.start = self.function.splat(start, length_of(*tile.vector) // summed)
 
         count = len(self.points)
-        totals = self.run_loops(0, tile, [self.start] * (count * plan.copies))
+        totals = [self.start] * (count * plan.copies)
+        self.ledger = _Ledger.if_needed(self, totals)
+        if self.ledger is None:
+            totals = self.run_loops(0, tile, totals)
+        else:
+            totals = self.ledger.close(self.run_loops(0, tile, [*totals, integer(0)]))
         while len(totals) > count:
             half = len(totals) // count // 2 * count
             totals = totals[2 * half :] + self.merged(totals[:half], totals[half : 2 * half])
@@ -100,14 +107,15 @@ class Accumulator:
 
     def run_loops(self, depth: int, tile: Tile, totals: list[Value]) -> list[Value]:
         if depth == len(self.plan.loops):
-            return self.accumulate(tile, totals)
+            totals = self.accumulate(tile, totals)
+            return totals if self.ledger is None else self.ledger.count_trip(totals)
         loop = self.plan.loops[depth]
         segments = loop.segments()
         if loop.lanes == loop.unroll == 1:
             tile, segments = self.clip(loop, tile)
         for segment in segments:
             step = partial(self.trip, depth, tile, segment)
-            totals = self.repeat(0, segment.count, self.blocks(depth, segment), step, totals)
+            totals = self.repeat(segment.count, self.block(depth, segment), step, totals)
         return totals
 
     def trip(
@@ -140,44 +148,38 @@ class Accumulator:
                 tile = replace(tile, assumed=tile.assumed | {guard})
         return tile, [Segment(start, stop - start, 1, False)]
 
-    def blocks(self, depth: int, segment: Segment) -> list[int]:
-        """The trips of a loop after which to start a fresh sum, longest first."""
-        if self.kind != "sum" or not scalar.is_float(self.node.dtype):
-            return []
+    def block(self, depth: int, segment: Segment) -> int | None:
+        """The trips of a product's loop after which to start a fresh sum."""
+        if not (self.rounds and self.is_product):
+            return None
         terms = ceil_div(segment.unroll, self.plan.copies)
         for loop in self.plan.loops[depth + 1 :]:
             extent = extent_of(loop.axis)
             terms *= (
                 ceil_div(extent, loop.lanes * self.plan.copies) if isinstance(extent, int) else 64
             )
-        loop = self.plan.loops[depth]
+        loop, length = self.plan.loops[depth], max(PRODUCT_BLOCK // terms, 1)
         extent = extent_of(loop.axis)
-        if segment.start != 0 and not isinstance(extent, int):
-            return []
-        lengths = {max(b // terms, 1) for b in (PRODUCT_BLOCKS if self.is_product else BLOCKS)}
         if isinstance(extent, int):
-            lengths = {n for n in lengths if n < extent // (loop.lanes * segment.unroll)}
-        return sorted(lengths, reverse=True)
+            return length if length < extent // (loop.lanes * segment.unroll) else None
+        return length if segment.start == 0 else None
 
-    def repeat(
-        self, first: Dim, count: Dim, blocks: list[int], step: Step, totals: list[Value]
-    ) -> list[Value]:
+    def repeat(self, count: Dim, block: int | None, step: Step, totals: list[Value]) -> list[Value]:
         addressing = self.values.addressing
-        if not blocks:
-            return addressing.loop(count, lambda number, sums: step(first + number, sums), totals)
+        if block is None:
+            return addressing.loop(count, step, totals)
         # The totals wait on the stack, and leave the registers to the block's own sums.
         waiting = Parked(self.function, totals)
 
-        def block(number: Dim, _: list[Value]) -> None:
-            length = minimum(blocks[0], count - number * blocks[0])
-            fresh = [self.start] * len(totals)
-            done = self.repeat(first + number * blocks[0], length, blocks[1:], step, fresh)
+        def run_block(number: Dim, _: list[Value]) -> None:
+            first, fresh = number * block, [self.start] * len(totals)
+            length = minimum(block, count - first)
+            done = addressing.loop(length, lambda trip, sums: step(first + trip, sums), fresh)
             for slot, value in enumerate(done):
-                (total,) = self.merged([waiting.get(integer(slot))], [value])
-                waiting.put(slot, total)
+                waiting.put(slot, *self.merged([waiting.get(integer(slot))], [value]))
 
-        addressing.loop(ceil_div(count, blocks[0]), block)
-        return [waiting.get(integer(slot)) for slot in range(len(totals))]
+        addressing.loop(ceil_div(count, block), run_block)
+        return _taken(waiting, len(totals))
 
     def accumulate(self, tile: Tile, totals: list[Value]) -> list[Value]:
         """The innermost body: every unrolled step, at every point."""
@@ -218,3 +220,62 @@ class Accumulator:
         loaded_under = {guard for load in pair for guard in load.attribute.guards}
         ragged = tile.ragged.intersection(self.node.attribute.axes)
         return loaded_under.issuperset(self.guards) and all(ragged <= load.axes for load in pair)
+
+
+def _taken(waiting: Parked, count: int) -> list[Value]:
+    return [waiting.get(integer(slot)) for slot in range(count)]
+
+
+class _Ledger:
+    """A long sum's finished blocks, on the stack. A count of trips follows the totals around."""
+
+    @staticmethod
+    def if_needed(accumulator: Accumulator, zeros: list[Value]) -> _Ledger | None:
+        if not accumulator.rounds or accumulator.is_product:
+            return None
+        plan = accumulator.plan
+        period = BLOCK // power_of_two(ceil_div(plan.loops[-1].unroll, plan.copies))
+        trips = product(loop.trips for loop in plan.loops)
+        periods = [n for n in (period, period * BLOCK) if not isinstance(trips, int) or n < trips]
+        return _Ledger(accumulator, zeros, periods) if periods else None
+
+    def __init__(self, accumulator: Accumulator, zeros: list[Value], periods: list[int]) -> None:
+        self.accumulator, self.function, self.zeros = accumulator, accumulator.function, zeros
+        # A level holds nothing until its first period ends, and so a short row never touches it.
+        nothing = [zero._replace(name="undef") for zero in zeros]
+        self.levels = [(period, Parked(self.function, nothing)) for period in periods]
+
+    def count_trip(self, carried: list[Value]) -> list[Value]:
+        *totals, trips = carried
+        trips = self.function.binary("add", trips, integer(1))
+        return [*self.carry(0, trips, totals), trips]
+
+    def carry(self, level: int, trips: Value, totals: list[Value]) -> list[Value]:
+        """At the end of a level's period, it takes the totals and leaves zeros."""
+        if level == len(self.levels):
+            return totals
+        function, (period, waiting) = self.function, self.levels[level]
+
+        def take() -> list[Value]:
+            sums = self.add(waiting, function.binary("icmp ugt", trips, integer(period)), totals)
+            for slot, value in enumerate(self.carry(level + 1, trips, sums)):
+                waiting.put(slot, value)
+            return self.zeros
+
+        within = function.binary("and", trips, integer(period - 1))
+        is_due = function.binary("icmp eq", within, integer(0))
+        return function.when(is_due, take, totals, seldom=True)
+
+    def close(self, carried: list[Value]) -> list[Value]:
+        *totals, trips = carried
+        for period, waiting in self.levels:
+            totals = self.add(
+                waiting, self.function.binary("icmp uge", trips, integer(period)), totals
+            )
+        return totals
+
+    def add(self, waiting: Parked, is_filled: Value, totals: list[Value]) -> list[Value]:
+        def merge() -> list[Value]:
+            return self.accumulator.merged(_taken(waiting, len(totals)), totals)
+
+        return self.function.when(is_filled, merge, totals)
