@@ -38,7 +38,7 @@ class CpuBackend:
 
     def render(self, nest: Nest) -> Rendered:
         schedule = products.schedule(nest, self.target) or sweeps.schedule(nest, self.target)
-        return write_kernel(nest, schedule)
+        return write_kernel(nest, schedule, self.target)
 
     def build(self, kernels: Sequence[Rendered]) -> bytes:
         return jit.build([kernel.source for kernel in kernels], self.target)

@@ -8,8 +8,10 @@ from itertools import product as combinations
 
 from mgrt._core import sizes
 from mgrt._core.sizes import Expr, coefficient, nonnegative, substitute, symbols_of
+from mgrt.backends.cpu import masking
 from mgrt.backends.cpu.arithmetic import element_of
 from mgrt.backends.cpu.ir import Function, Value, integer, integers, mangled
+from mgrt.backends.cpu.target import Target
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import length_of, power_of_two
 from mgrt.kernel.scalar import BOOL, Buffer, Guards
@@ -58,8 +60,8 @@ def _picks(source: Lanes, target: Lanes) -> list[int]:
 
 
 class Addressing:
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def __init__(self, function: Function, target: Target) -> None:
+        self.function, self.target = function, target
         self.variables: dict[Expr, Value] = {}
         self.ages: dict[Expr, int] = {}  # of loop counters; an inner loop's is larger
         self.bases: dict[Buffer, Value] = {}
@@ -215,14 +217,16 @@ class Addressing:
             return self._gather(buffer, position, guards, lanes, offset)
 
         pointer, whole = self.pointer(buffer, first + least, offset), _rounded(span, width)
+        can_mask = self.target.can_mask(buffer.dtype.itemsize)
+        if not (can_mask or varies):
+            whole = span
         if not varies and guards:
             function.globals[ZEROS] = None
             pointer = function.select(self.mask(guards, ()), pointer, Value("@zeros", "ptr"))
         if varies or whole > span:
             mask = self._in_memory_order(self.mask(guards if varies else (), lanes), picks, whole)
-            name = f"llvm.masked.load.{mangled(element, whole)}.p0"
             zeros = Value("zeroinitializer", element, whole)
-            loaded = function.call(name, element, whole, pointer, integer(1, "i32"), mask, zeros)
+            loaded = masking.load(function, pointer, mask, zeros, can_mask)
             # For AVX2, LLVM 22 drops the mask of a whole register that it finds to be all false.
             if whole * buffer.dtype.itemsize > 32 and (idle := _idle_lanes(guards, lanes)):
                 picks = [whole if lane in idle else pick for lane, pick in enumerate(picks)]
@@ -306,8 +310,9 @@ class Addressing:
                 )
             elif guards or whole > width:
                 mask = self._in_memory_order(self.mask(guards, lanes), picks, whole)
-                name = f"llvm.masked.store.{mangled(element, whole)}.p0"
-                function.call(name, "void", 1, value, pointer, integer(1, "i32"), mask)
+                masking.store(
+                    function, pointer, mask, value, self.target.can_mask(buffer.dtype.itemsize)
+                )
             else:
                 function.do(f"store {value}, {pointer}, align 1")
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mgrt.backends.cpu import masking
 from mgrt.backends.cpu.arithmetic import element_of, evaluate
-from mgrt.backends.cpu.ir import Function, Value, integer, integers, mangled, type_of
+from mgrt.backends.cpu.ir import Function, Value, integer, integers, type_of
 from mgrt.kernel import scalar
 from mgrt.kernel.scalar import BOOL, Scalar
 
@@ -114,15 +115,12 @@ class Code(Function):
         return self.load(pointer, at, element_of(dtype), lanes)
 
     def load_some(self, pointer: Value, at: Number, mask: Value, others: Value) -> Value:
-        element, lanes = others.element, mask.width
-        where = self.advance(pointer, element, at), integer(1, "i32"), mask
-        name = f"llvm.masked.load.{mangled(element, lanes)}.p0"
-        return self.call(name, element, lanes, *where, self.splat(others, lanes))
+        source = self.advance(pointer, others.element, at)
+        return masking.load(self, source, mask, self.splat(others, mask.width))
 
     def store(self, pointer: Value, at: Number, value: Value, mask: Value | None = None) -> None:
         target = self.advance(pointer, value.element, at)
         if mask is None:
             self.do(f"store {value}, {target}, align 1")
         else:
-            name = f"llvm.masked.store.{mangled(value.element, value.width)}.p0"
-            self.call(name, "void", 1, value, target, integer(1, "i32"), mask)
+            masking.store(self, target, mask, value)

@@ -13,6 +13,7 @@ from mgrt.backends.cpu.keeping import KeepingAccumulator, find_kept
 from mgrt.backends.cpu.procedures import write_statements
 from mgrt.backends.cpu.reductions import Accumulator
 from mgrt.backends.cpu.schedule import Schedule, Segment, Stream
+from mgrt.backends.cpu.target import Target
 from mgrt.backends.cpu.values import Tile, Values, lane_variable
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import ENTRY, Nest, Rendered
@@ -22,18 +23,18 @@ from mgrt.kernel.scalar import Scalar
 CACHE_LINE = 64
 
 
-def write_kernel(nest: Nest, schedule: Schedule) -> Rendered:
-    writer = _Writer(nest, schedule)
+def write_kernel(nest: Nest, schedule: Schedule, target: Target) -> Rendered:
+    writer = _Writer(nest, schedule, target)
     writer.write()
     signature = f"void @{ENTRY}(ptr %arguments, i64 %first, i64 %last)"
     return Rendered(writer.function.text(signature), product(loop.trips for loop in writer.shared))
 
 
 class _Writer:
-    def __init__(self, nest: Nest, schedule: Schedule) -> None:
+    def __init__(self, nest: Nest, schedule: Schedule, target: Target) -> None:
         self.nest, self.schedule, self.shared = nest, schedule, schedule.task_loops
         self.function = Function()
-        self.values = Values(self.function, self.reduce)
+        self.values = Values(self.function, target, self.reduce)
         self.addressing = self.values.addressing
         self.kept = find_kept(nest)
         reused = [self.kept.again] if self.kept else []

@@ -146,6 +146,9 @@ def _transposing(nest: Nest, lanes: int) -> Schedule | None:
     if axis is None:
         return None
 
+    if not (_few(axis) or _few(last)):
+        # The loads are as many as the square of the lanes, and the time to compile grows with them.
+        lanes = min(lanes, 16)
     # Each stored vector is picked out of a few loaded ones; unrolling uses their cache lines up.
     stored = _few(last) or _lanes_for(last, lanes)
     loaded = _few(axis) or (_lanes_for(axis, lanes) if _few(last) else SHORTEST_RUN)

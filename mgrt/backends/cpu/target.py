@@ -22,6 +22,10 @@ class Target(NamedTuple):
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 
+    def can_mask(self, itemsize: int) -> bool:
+        """Whether instructions load and store some lanes only: AVX-512's any, and AVX2's words."""
+        return self.vector_bytes == 64 or (self.vector_bytes == 32 and itemsize >= 4)
+
 
 def current_target() -> Target:
     return _target(env.cpu_features)

@@ -14,6 +14,7 @@ from mgrt.backends.cpu.addressing import Addressing, Lanes
 from mgrt.backends.cpu.arithmetic import operate
 from mgrt.backends.cpu.ir import Function, Value, integer
 from mgrt.backends.cpu.schedule import Loop, Segment
+from mgrt.backends.cpu.target import Target
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import Store
 from mgrt.kernel.scalar import Check, Guards, Scalar
@@ -71,9 +72,11 @@ class Tile:
 
 
 class Values:
-    def __init__(self, function: Function, reduce: Callable[[Scalar, Tile], None]) -> None:
+    def __init__(
+        self, function: Function, target: Target, reduce: Callable[[Scalar, Tile], None]
+    ) -> None:
         self.function, self.reduce = function, reduce
-        self.addressing = Addressing(function)
+        self.addressing = Addressing(function, target)
 
     def get(self, node: Scalar, tile: Tile, point: Point) -> Value:
         return self.function.known[tile.key(node, point)]
