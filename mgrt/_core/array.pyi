@@ -52,37 +52,37 @@ class Array:
     def copy(self):
         """A contiguous array that shares nothing with this one."""
 
-    def sum(self, axis=None, **options):
+    def sum(self, axis=None, *, dtype=None, keepdims=False):
         """The sum along `axis`."""
 
-    def prod(self, axis=None, **options):
+    def prod(self, axis=None, *, dtype=None, keepdims=False):
         """The product along `axis`."""
 
-    def mean(self, axis=None, **options):
+    def mean(self, axis=None, *, keepdims=False):
         """The mean along `axis`."""
 
-    def var(self, axis=None, **options):
+    def var(self, axis=None, *, correction=0.0, keepdims=False):
         """The variance along `axis`."""
 
-    def std(self, axis=None, **options):
+    def std(self, axis=None, *, correction=0.0, keepdims=False):
         """The standard deviation along `axis`."""
 
-    def max(self, axis=None, **options):
+    def max(self, axis=None, *, keepdims=False):
         """The largest element along `axis`."""
 
-    def min(self, axis=None, **options):
+    def min(self, axis=None, *, keepdims=False):
         """The smallest element along `axis`."""
 
-    def argmax(self, axis=None, **options):
+    def argmax(self, axis=None, *, keepdims=False):
         """The position of the largest element along `axis`."""
 
-    def argmin(self, axis=None, **options):
+    def argmin(self, axis=None, *, keepdims=False):
         """The position of the smallest element along `axis`."""
 
-    def any(self, axis=None, **options):
+    def any(self, axis=None, *, keepdims=False):
         """The logical or along `axis`."""
 
-    def all(self, axis=None, **options):
+    def all(self, axis=None, *, keepdims=False):
         """The logical and along `axis`."""
 
     def __neg__(self): ...

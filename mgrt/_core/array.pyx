@@ -117,9 +117,9 @@ cdef inline object _binary(Slot slot, object left, object right):
     return slot.function(left, right)
 
 
-cdef object _along(Slot slot, object x, object axis, dict options):
-    if options:
-        return slot.function(x, axis=axis, **options)
+cdef inline object _along(Slot slot, object x, object axis, object keepdims):
+    if keepdims is not False:
+        return slot.function(x, axis=axis, keepdims=keepdims)
     return slot.function(x) if axis is None else slot.function(x, axis=axis)
 
 
@@ -220,49 +220,53 @@ cdef class Array:
         """A contiguous array that shares nothing with this one."""
         return ASTYPE.function(self, self.dtype)
 
-    def sum(self, axis=None, **options):
+    def sum(self, axis=None, *, dtype=None, keepdims=False):
         """The sum along `axis`."""
-        return _along(SUM, self, axis, options)
+        if dtype is None:
+            return _along(SUM, self, axis, keepdims)
+        return SUM.function(self, axis=axis, dtype=dtype, keepdims=keepdims)
 
-    def prod(self, axis=None, **options):
+    def prod(self, axis=None, *, dtype=None, keepdims=False):
         """The product along `axis`."""
-        return _along(PROD, self, axis, options)
+        if dtype is None:
+            return _along(PROD, self, axis, keepdims)
+        return PROD.function(self, axis=axis, dtype=dtype, keepdims=keepdims)
 
-    def mean(self, axis=None, **options):
+    def mean(self, axis=None, *, keepdims=False):
         """The mean along `axis`."""
-        return _along(MEAN, self, axis, options)
+        return _along(MEAN, self, axis, keepdims)
 
-    def var(self, axis=None, **options):
+    def var(self, axis=None, *, correction=0.0, keepdims=False):
         """The variance along `axis`."""
-        return _along(VAR, self, axis, options)
+        return VAR.function(self, axis=axis, correction=correction, keepdims=keepdims)
 
-    def std(self, axis=None, **options):
+    def std(self, axis=None, *, correction=0.0, keepdims=False):
         """The standard deviation along `axis`."""
-        return _along(STD, self, axis, options)
+        return STD.function(self, axis=axis, correction=correction, keepdims=keepdims)
 
-    def max(self, axis=None, **options):
+    def max(self, axis=None, *, keepdims=False):
         """The largest element along `axis`."""
-        return _along(MAX, self, axis, options)
+        return _along(MAX, self, axis, keepdims)
 
-    def min(self, axis=None, **options):
+    def min(self, axis=None, *, keepdims=False):
         """The smallest element along `axis`."""
-        return _along(MIN, self, axis, options)
+        return _along(MIN, self, axis, keepdims)
 
-    def argmax(self, axis=None, **options):
+    def argmax(self, axis=None, *, keepdims=False):
         """The position of the largest element along `axis`."""
-        return _along(ARGMAX, self, axis, options)
+        return _along(ARGMAX, self, axis, keepdims)
 
-    def argmin(self, axis=None, **options):
+    def argmin(self, axis=None, *, keepdims=False):
         """The position of the smallest element along `axis`."""
-        return _along(ARGMIN, self, axis, options)
+        return _along(ARGMIN, self, axis, keepdims)
 
-    def any(self, axis=None, **options):
+    def any(self, axis=None, *, keepdims=False):
         """The logical or along `axis`."""
-        return _along(ANY, self, axis, options)
+        return _along(ANY, self, axis, keepdims)
 
-    def all(self, axis=None, **options):
+    def all(self, axis=None, *, keepdims=False):
         """The logical and along `axis`."""
-        return _along(ALL, self, axis, options)
+        return _along(ALL, self, axis, keepdims)
 
     def __neg__(self):
         return _unary(NEGATIVE, self)

@@ -5,8 +5,8 @@ cimport cython
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport PyObject
-from cpython.ref cimport Py_INCREF
-from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from cpython.ref cimport Py_DECREF
+from cpython.tuple cimport PyTuple_New
 from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memcpy
 
@@ -19,6 +19,7 @@ from mgrt._core.node cimport HOST, READ, WRITE, CompNode, External
 from mgrt._core.program cimport Plan, Program, ResultForm
 from mgrt._core.sequencer cimport Script
 from mgrt._core.tensor cimport Tensor, as_tensor, copy_of, new_tensor
+from mgrt._core.tuples cimport set_item
 
 from contextlib import suppress
 
@@ -88,8 +89,7 @@ cdef class Call:
                 result = targets[index]
             else:
                 result = _add_result(self, plan, &program.result_forms[index])
-            Py_INCREF(result)
-            PyTuple_SET_ITEM(results, index, result)
+            set_item(results, index, result)
 
         cdef bint writes = targets is not None or len(program.written) > 0
         cdef ordering.Claim claim
@@ -99,7 +99,7 @@ cdef class Call:
             if program.script is None and program.first_script is None:
                 program.run(plan, self.externals.data())
             else:
-                results = _run_script(self, plan, results, targets)
+                _run_script(self, plan, results, targets)
         finally:
             ordering.leave(&claim)
         if not writes:
@@ -116,16 +116,23 @@ cdef class Call:
         return targets
 
 
-cdef tuple _run_script(Call call, Plan plan, tuple results, tuple targets):
-    """Runs a sequenced program, and returns the results with the late ones among them."""
-    cdef Script script = plan.program.first_script or plan.program.script
-    cdef list complete = list(results)
-    for index, tensor in script.run(plan, call.externals.data()).items():
-        if targets is not None:
-            _check_target(index, targets[index], tensor.dtype, tensor.shape)
-        complete[index] = tensor if call.has_tensors else _as_ndarray(tensor)
-    plan.program.first_script = None
-    return tuple(complete)
+cdef int _run_script(Call call, Plan plan, tuple results, tuple targets) except -1:
+    """Runs a sequenced program, and puts the late results in their places in the new tuple."""
+    cdef Program program = plan.program
+    cdef Script script = <Script>(
+        program.script if program.first_script is None else program.first_script
+    )
+    cdef list late = script.run(plan, call.externals.data())
+    cdef Py_ssize_t index, taken = 0
+    cdef Tensor tensor
+    for index in range(0 if late is None else len(results)):
+        if program.result_forms[index].late:
+            tensor, taken = <Tensor>late[taken], taken + 1
+            if targets is not None:
+                _check_target(index, targets[index], tensor.dtype, tensor.shape)
+            set_item(results, index, tensor if call.has_tensors else _as_ndarray(tensor))
+            Py_DECREF(None)  # which held its place
+    program.first_script = None
 
 
 cdef inline object _as_ndarray(Tensor tensor):
@@ -281,8 +288,20 @@ cdef inline int _add_input(Call call, const Argument* argument, bint written) ex
         raise GraphError(f"the function writes to {label}, which is read-only")
     cdef bint on_host = argument.on_host and argument.nbytes > 0
     cdef int access = READ | WRITE if written else READ
-    call.externals.push_back(External(argument.value, argument.nbytes, access, on_host))
-    call.spans.push_back(Span(argument.span.low, argument.span.high, written))
+    _add_external(call, argument.value, argument.nbytes, access, on_host)
+    call.spans.emplace_back()
+    cdef Span* span = &call.spans.back()
+    span.low, span.high, span.written = argument.span.low, argument.span.high, written
+
+
+cdef inline int _add_external(
+    Call call, int64_t value, int64_t nbytes, int access, bint on_host
+) except -1:
+    # Field by field: copying a struct that was just written stalls the processor.
+    call.externals.emplace_back()
+    cdef External* external = &call.externals.back()
+    external.value, external.nbytes = value, nbytes
+    external.access, external.on_host = access, on_host
 
 
 cdef int _check_apart(Call call, Program program, size_t written) except -1:
@@ -329,7 +348,7 @@ cdef object _add_result(Call call, Plan plan, const ResultForm* form):
 
 
 cdef inline int _add_output(Call call, int64_t address, int64_t nbytes, bint on_host) except -1:
-    call.externals.push_back(External(address, nbytes, WRITE, on_host and nbytes > 0))
+    _add_external(call, address, nbytes, WRITE, on_host and nbytes > 0)
 
 
 cdef tuple _targets(object out, Program program):

@@ -7,7 +7,6 @@ Elementwise work on contiguous operands of one shape launches its kernel directl
 """
 
 from mgrt._core.recipes import RecipeBook
-
 from mgrt._core.tensor import Tensor
 
 class Direct:

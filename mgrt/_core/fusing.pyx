@@ -9,7 +9,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport PyObject
-from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
+from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
@@ -44,6 +44,7 @@ from inspect import CO_VARARGS
 
 import numpy as np
 
+from mgrt._core import variants
 from mgrt._core.env import env as _env
 from mgrt._core.program import Results
 
@@ -55,12 +56,10 @@ cdef extern from "Python.h":
 cnp.import_array()
 
 cdef Environment env = _env
+cdef int64_t LARGE = variants.LARGE, SHORT = variants.SHORT_AXIS
 
 cdef enum:
     MAX_DEPTH = 3
-    # Beside this many elements, a short length is worth kernels of its own.
-    LARGE = 1 << 15
-    SHORT = 12
 
 # What a parameter takes.
 cdef enum Role:
@@ -88,7 +87,7 @@ cdef struct Reading:
     PyObject* tokens  # NULL, or a list that gets the arguments in prefix order, without operands
     uint64_t sizes    # a bit for each operand that is a size
     bint views        # no int is an operand
-    bint large        # nor is a short size
+    bint large        # after a large Tensor, a short size is worth kernels of its own
 
 
 @cython.final
@@ -136,7 +135,6 @@ cdef object _call(PyObject* fused, PyObject** arguments, size_t flags, PyObject*
     cdef Reading reading
     cdef Recipe recipe
     reading.held = reading.tokens = NULL
-    reading.large = False
     try:
         if current_graph() is None and _read(&reading, <Fused>fused, arguments, flags, keywords):
             recipe = look_up(container_of(<CompNode>reading.node), &reading.signature)
@@ -149,36 +147,25 @@ cdef object _call(PyObject* fused, PyObject** arguments, size_t flags, PyObject*
 
 
 cdef object _learn(
-    Reading* first, Fused fused, PyObject** arguments, size_t flags, PyObject* keywords
+    Reading* reading, Fused fused, PyObject** arguments, size_t flags, PyObject* keywords
 ):
     """Does a call that has no recipe, and gives it one."""
-    cdef Signature* signature = &first.signature
-    cdef Reading second
     cdef list tokens = []
-    cdef int index
-    second.held = NULL
-    second.tokens, second.large = <PyObject*>tokens, False
-    for index in range(signature.count):
-        operand = <object>signature.operands[index]
-        second.large |= type(operand) is Tensor and (<Tensor>operand).count >= LARGE
-    cdef Recipe recipe = new_recipe(<CompNode>first.node)
+    reading.tokens = <PyObject*>tokens
+    if not _read(reading, fused, arguments, flags, keywords):  # another thread changed a list
+        return forward(fused.function, arguments, flags, keywords)
+    cdef Signature* signature = &reading.signature
+    cdef Recipe recipe = new_recipe(<CompNode>reading.node)
     cdef Container container = container_of(recipe.node)
-    cdef tuple names = () if keywords == NULL else <tuple>keywords
-    try:
-        _read(&second, fused, arguments, flags, keywords)
-        key = (fused, names, tuple(tokens))
-        if fused.views:
-            result = forward(fused.function, arguments, flags, keywords)
-            if recipe.learn_views(signature, result):
-                container.add(recipe, signature, key)
+    key = (fused, () if keywords == NULL else <tuple>keywords, tuple(tokens))
+    if fused.views:
+        result = forward(fused.function, arguments, flags, keywords)
+        if not recipe.learn_views(signature, result):
             return result
-        operands = [<object>second.signature.operands[at] for at in range(second.signature.count)]
-        variants = container.variants(key, _trace)
-        result = recipe.learn_program(variants, tuple(operands), second.sizes, None)
-    finally:
-        Py_XDECREF(second.held)
-    if second.signature.count == signature.count:  # else it is large, and can do without
-        container.add(recipe, signature, key)
+    else:
+        operands = tuple([<object>signature.operands[index] for index in range(signature.count)])
+        result = recipe.learn_program(container.variants(key, _trace), operands, reading.sizes, None)
+    container.add(recipe, signature, key)
     return result
 
 
@@ -213,7 +200,7 @@ cdef inline bint _read(
 ) except -1:
     cdef Py_ssize_t count = positional_count(flags), position, place
     reading.node = NULL
-    reading.sizes, reading.views = 0, fused.views
+    reading.sizes, reading.views, reading.large = 0, fused.views, False
     begin(&reading.signature, <void*>fused, env.fingerprint)
     for position in range(count):
         place = position if position < fused.positional else len(fused.names)
@@ -250,6 +237,7 @@ cdef inline bint _read_value(Reading* reading, object value, Role role, int dept
 
 
 cdef inline bint _read_tensor(Reading* reading, Tensor tensor) except -1:
+    reading.large |= tensor.count >= LARGE
     add_layout(&reading.signature, tensor)
     add_operand(&reading.signature, <PyObject*>tensor, <int64_t>tensor.data)
     return _meet(reading, tensor.device) and _note(reading, None, None)
@@ -303,7 +291,8 @@ cdef inline bint _read_int(Reading* reading, object number, Role role) except -1
     add_word(&reading.signature, value)
     if overflow or role == ARRAYS:
         return False
-    if role == SETTING or reading.views or (reading.large and role == SIZES and 0 <= value <= SHORT):
+    cdef bint is_short = reading.large and role == SIZES and 0 <= value <= SHORT
+    if role == SETTING or reading.views or is_short:
         return _note(reading, int, number)
     reading.sizes |= <uint64_t>1 << reading.signature.count
     add_operand(&reading.signature, <PyObject*>number, value)
@@ -311,13 +300,13 @@ cdef inline bint _read_int(Reading* reading, object number, Role role) except -1
 
 
 cdef bint _read_items(Reading* reading, object items, int tag, Role role, int depth) except -1:
-    cdef Py_ssize_t count = PySequence_Fast_GET_SIZE(items), index
-    add_word(&reading.signature, tag | count << 8)
-    if depth == MAX_DEPTH or not _note(reading, type(items), count):
-        return False
-    role = ARRAY if role == ARRAYS else ITEM if role == INDEX else role
     if tag == LIST:  # another thread could take an operand out of it during the run
         items = _held(reading, tuple(items))
+    cdef Py_ssize_t count = len(<tuple>items), index
+    add_word(&reading.signature, tag | count << 8)
+    if depth == MAX_DEPTH or not _note(reading, list if tag == LIST else tuple, count):
+        return False
+    role = ARRAY if role == ARRAYS else ITEM if role == INDEX else role
     for index in range(count):
         if not _read_value(reading, <object>PySequence_Fast_ITEMS(items)[index], role, depth + 1):
             return False

@@ -59,7 +59,7 @@ cdef class Recipe:
     cdef object kept        # the objects whose addresses are among the words
     cdef CompNode node
     cdef Variants variants  # None if it runs no program
-    cdef Plan plan          # None if the program needs more than its steps launched
+    cdef Plan plan          # None if it depends on more than the signature
     cdef Context context    # None unless the plan is brief enough to keep the GIL, and has no arena
     cdef vector[External] externals
     cdef vector[int] written

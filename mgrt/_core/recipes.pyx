@@ -8,6 +8,7 @@ recipe costs a plan and no compilation.
 cimport cython
 from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
+from cpython.tuple cimport PyTuple_New
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memset
 
@@ -18,9 +19,11 @@ from mgrt._core.dtypes cimport item_size
 from mgrt._core.env cimport settings
 from mgrt._core.layout cimport Span, overlap
 from mgrt._core.node cimport HOST, READ, WRITE, CompNode, External
-from mgrt._core.program cimport Plan, Program
+from mgrt._core.program cimport Plan, Program, ResultForm
+from mgrt._core.sequencer cimport Script
 from mgrt._core.tensor cimport Tensor, copy_of, new_tensor, new_view
 from mgrt._core.trees cimport flatten, unflatten
+from mgrt._core.tuples cimport set_item
 from mgrt._core.variants cimport Variants
 
 cdef enum:
@@ -62,34 +65,32 @@ cdef class Recipe:
             return _views(self, signature)
         if self.plan is None or (not self.written.empty() and _writes_collide(self, signature)):
             return _run_anew(self, signature)
-        cdef Tensor result
-        cdef int64_t[MAX_RESULTS] addresses
-        if self.structure is Ellipsis:
-            result = _new_result(self, 0)
-            _launch(self, signature, <int64_t*>&result.data)
-            return result
-        cdef list results = []
-        cdef size_t index
-        for index in range(self.results.size()):
-            result = _new_result(self, index)
-            addresses[index] = <int64_t>result.data
-            results.append(result)
-        _launch(self, signature, addresses)
-        return _returned(self.structure, tuple(results), signature.operands)
+        if self.structure is not Ellipsis or self.plan.program.script is not None:
+            return _returned(self.structure, _run_for_all(self, signature), signature.operands)
+        cdef Tensor result = _new_result(self, 0)
+        _launch(self, signature, <int64_t*>&result.data)
+        return result
 
     cdef object learn_program(self, Variants variants, tuple operands, uint64_t sizes, tuple shape):
         cdef PyObject** given = PySequence_Fast_ITEMS(operands)
-        plan, results, as_given = _run(variants, self.node, given, len(operands))
-        cdef Program program = (<Plan>plan).program
+        cdef Call call = begin_call()
+        cdef Plan plan
+        try:
+            plan = _plan(call, variants, self.node, given, len(operands))
+            as_given = call.held is None
+            results = call.run(plan, None)
+        finally:
+            end_call(call)
+        cdef Program program = plan.program
         cdef Tensor result
         if shape is not None:
             results = (results[0]._reshaped(shape),)
         self.variants, self.structure = variants, program.structure
-        if as_given and _only_launches(program, sizes):
+        if as_given and _is_self_contained(program, sizes):
             for result in results:
                 _add_result(self, result, -1, NULL)
             _list_externals(self, program, operands + results)
-            if self.node is HOST and (<Plan>plan).nbytes == 0 and _is_brief(plan):
+            if self.node is HOST and plan.nbytes == 0 and _is_brief(plan):
                 self.context = plan.new_context()
             self.plan = plan
         return _returned(self.structure, results, given)
@@ -168,55 +169,57 @@ cdef inline Tensor _view(Recipe recipe, size_t index, const Signature* signature
 
 
 cdef tuple run_program(Variants variants, CompNode node, tuple operands):
-    return _run(variants, node, PySequence_Fast_ITEMS(operands), len(operands))[1]
-
-
-cdef object _run_anew(Recipe recipe, Signature* signature):
-    cdef tuple ran = _run(recipe.variants, recipe.node, signature.operands, signature.count)
-    return _returned((<Plan>ran[0]).program.structure, <tuple>ran[1], signature.operands)
-
-
-cdef tuple _run(Variants variants, CompNode node, PyObject** operands, Py_ssize_t count):
-    """The plan, the results, and whether the plan is for the operands as they were given.
-
-    It is not if one shares memory with another that is written, and so is read from a copy.
-    """
     cdef Call call = begin_call()
-    cdef Plan plan
-    cdef list separate
-    cdef Py_ssize_t written, other
     try:
-        call.read(operands, count, None, node, True)
-        call.has_tensors = True  # even a function of numbers alone gives Tensors
-        plan = variants.plan_for(call)
-        for written in plan.program.written:
-            for other in range(count if written < count else 0):
-                if other != written and overlap(
-                    &call.arguments[written].span, &call.arguments[other].span
-                ):
-                    separate = [<object>operands[index] for index in range(count)]
-                    separate[other] = copy_of(<Tensor?>separate[other])
-                    ran = _run(variants, node, PySequence_Fast_ITEMS(separate), count)
-                    return ran[0], ran[1], False
-        return plan, call.run(plan, None), True
+        plan = _plan(call, variants, node, PySequence_Fast_ITEMS(operands), len(operands))
+        return call.run(plan, None)
     finally:
         end_call(call)
 
 
-cdef bint _only_launches(Program program, uint64_t sizes) except -1:
-    """Whether a run is one launch on its operands, with one plan for every call of the recipe."""
+cdef object _run_anew(Recipe recipe, Signature* signature):
+    cdef Call call = begin_call()
+    cdef Plan plan
+    try:
+        plan = _plan(call, recipe.variants, recipe.node, signature.operands, signature.count)
+        return _returned(plan.program.structure, call.run(plan, None), signature.operands)
+    finally:
+        end_call(call)
+
+
+cdef Plan _plan(Call call, Variants variants, CompNode node, PyObject** operands, size_t count):
+    """Reads the operands. If it holds any, they are copies of those that a write would change."""
+    call.read(operands, count, None, node, True)
+    call.has_tensors = True  # even a function of numbers alone gives Tensors
+    cdef Plan plan = variants.plan_for(call)
+    cdef size_t written, other
+    for written in range(count):
+        for other in range(count if plan.program.writes[written] else 0):
+            if other != written and overlap(
+                &call.arguments[written].span, &call.arguments[other].span
+            ):
+                separate = [<object>operands[index] for index in range(count)]
+                separate[other] = copy_of(<Tensor>separate[other])
+                call.held = separate
+                return _plan(call, variants, node, PySequence_Fast_ITEMS(separate), count)
+    return plan
+
+
+cdef bint _is_self_contained(Program program, uint64_t sizes) except -1:
+    """Whether a run needs only its operands, and one plan serves every call of the recipe."""
     cdef int index
     for index, spec in enumerate(program.specs):
         if spec.size in program.used_symbols and not sizes >> index & 1:
             return False
-    return program.script is None and not program.state and len(program.results) <= MAX_RESULTS
+    return not program.state and len(program.results) <= MAX_RESULTS
 
 
 cdef bint _is_brief(Plan plan) noexcept:
     cdef double work = 0
     for form in plan.program.step_forms:
         work += plan.sizes[form.sizes + 1]
-    return not plan.program.step_forms.empty() and work < <int>BRIEF_WORK
+    cdef bint is_line = plan.program.script is None and not plan.program.step_forms.empty()
+    return is_line and work < <int>BRIEF_WORK
 
 
 cdef int _list_externals(Recipe recipe, Program program, tuple arrays) except -1:
@@ -236,6 +239,26 @@ cdef int _list_externals(Recipe recipe, Program program, tuple arrays) except -1
 cdef inline Tensor _new_result(Recipe recipe, size_t index):
     cdef const Layout* layout = &recipe.results[index]
     return new_tensor(recipe.node, layout.code, layout.rank, recipe.axes.data() + layout.axes)
+
+
+cdef tuple _run_for_all(Recipe recipe, const Signature* signature):
+    cdef tuple results = PyTuple_New(recipe.results.size())
+    cdef const ResultForm* forms = recipe.plan.program.result_forms.data()
+    cdef int64_t[MAX_RESULTS] addresses
+    cdef size_t index, taken = 0
+    cdef Tensor result
+    for index in range(recipe.results.size()):
+        addresses[index] = 0
+        if not forms[index].late:
+            result = _new_result(recipe, index)
+            addresses[index] = <int64_t>result.data
+            set_item(results, index, result)
+    cdef list late = _launch(recipe, signature, addresses)
+    for index in range(recipe.results.size()):
+        if forms[index].late:
+            set_item(results, index, late[taken])
+            taken += 1
+    return results
 
 
 cdef inline Span _span(const Signature* signature, int index) noexcept:
@@ -268,21 +291,18 @@ cdef inline void _fill(
             externals[index].value = results[index - signature.count]
 
 
-cdef inline int _launch(
-    Recipe recipe, const Signature* signature, const int64_t* results
-) except -1:
+cdef inline list _launch(Recipe recipe, const Signature* signature, const int64_t* results):
+    """Returns the results whose sizes only the run knew, if it had a script."""
     if recipe.context is None or settings.observing or not ordering.is_idle():
         return _launch_in_turn(recipe, signature, results)
     # It keeps the GIL, so no other run can come between.
     _fill(recipe.externals.data(), recipe.externals.size(), signature, results)
-    return recipe.context.launcher.run(
+    recipe.context.launcher.run(
         recipe.externals.data(), recipe.externals.size(), recipe.plan.program
     )
 
 
-cdef int _launch_in_turn(
-    Recipe recipe, const Signature* signature, const int64_t* results
-) except -1:
+cdef list _launch_in_turn(Recipe recipe, const Signature* signature, const int64_t* results):
     """Launch once no earlier run conflicts, with nothing that another thread could share."""
     cdef External[MAX_SIGNED + MAX_RESULTS] externals
     cdef Span[MAX_SIGNED] spans
@@ -297,6 +317,8 @@ cdef int _launch_in_turn(
     claim.spans, claim.count, claim.writes = &spans[0], signature.count, not recipe.written.empty()
     ordering.enter(&claim)
     try:
+        if recipe.plan.program.script is not None:
+            return (<Script>recipe.plan.program.script).run(recipe.plan, externals)
         recipe.plan.program.run(recipe.plan, externals)
     finally:
         ordering.leave(&claim)

@@ -40,10 +40,12 @@ cdef class Script:
     cdef int first_symbol     # a table has the slots' addresses, the symbols, and then the sizes
     cdef int first_size
     cdef object watcher
-    cdef list idle
+    cdef bint on_host         # whether all its steps are
+    cdef object idle          # a stack of walkers, linked through `below`
+    cdef int idle_count
 
-    # Returns a Tensor for each late result, by its number.
-    cdef dict run(self, Plan plan, const External* externals)
+    # Returns a Tensor for each late result, in order.
+    cdef list run(self, Plan plan, const External* externals)
 
 
 # What runs of one plan need, for `walk`; None if any of them would need the GIL.

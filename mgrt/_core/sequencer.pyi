@@ -31,7 +31,7 @@ class Walker:
     """What one run has to itself."""
 
     def __init__(self, script: Script, program: Program): ...
-    def resume(self) -> dict[int, Tensor]:
+    def resume(self) -> list[Tensor] | None:
         """Go on after a pause."""
 
     def untouchable(self, position: int) -> list[Tensor]:

@@ -47,7 +47,8 @@ cdef class Script:
     """
 
     def __init__(self, Program program not None, watcher: object = None) -> None:
-        self.watcher, self.idle = watcher, []
+        self.watcher = watcher
+        self.on_host = len(program.nodes) == 1 and program.node.host_memory
         self.first_symbol = program.homes.size()
         self.first_size = self.first_symbol + len(program.symbols)
         cdef dict indices = {}
@@ -89,18 +90,33 @@ cdef class Script:
 
     def drop_walkers(self) -> None:
         """Free the arenas that no run is using."""
-        self.idle.clear()
+        self.idle, self.idle_count = None, 0
 
     def reserve(self, Plan plan not None) -> None:
         """Allocate the arenas for a run."""
-        cdef Walker walker = self.idle.pop() if self.idle else Walker(self, plan.program)
+        cdef Walker walker = _borrow(self, plan.program)
         walker.lay_out(plan)
-        self.idle.append(walker)
+        _give_back(self, walker)
 
-    cdef dict run(self, Plan plan, const External* externals):
-        cdef Walker walker = self.idle.pop() if self.idle else Walker(self, plan.program)
+    cdef list run(self, Plan plan, const External* externals):
+        cdef Walker walker = _borrow(self, plan.program)
         walker.begin(self, plan, externals)
         return walker.proceed()
+
+
+cdef inline Walker _borrow(Script script, Program program):
+    cdef Walker walker = <Walker>script.idle
+    if walker is None:
+        return Walker(script, program)
+    script.idle, walker.below = walker.below, None
+    script.idle_count -= 1
+    return walker
+
+
+cdef inline void _give_back(Script script, Walker walker) noexcept:
+    if script.idle_count < MAX_IDLE_WALKERS:
+        walker.below, script.idle = <Walker>script.idle, walker
+        script.idle_count += 1
 
 
 cdef bint _continues(const Piece* last, const Piece* piece) noexcept:
@@ -157,6 +173,7 @@ cdef class Walker:
     cdef list arenas
     cdef list storages            # by slot: the dynamic ones, and copies of host externals
     cdef dict launchers           # by piece
+    cdef Walker below
 
     def __cinit__(self, Script script not None, Program program not None):
         self.storages, self.launchers = [None] * <int>program.homes.size(), {}
@@ -196,7 +213,7 @@ cdef class Walker:
             self.table[script.first_size + index] = plan.sizes[index]
         for index in range(self.externals.size()):
             self.table[index] = externals[index].value
-            if self.is_staged(index):
+            if not script.on_host and self.is_staged(index):
                 self.hold(index, externals[index].nbytes)
                 if externals[index].access & READ:
                     self.home(index).upload(
@@ -204,11 +221,11 @@ cdef class Walker:
                         externals[index].nbytes,
                     )
 
-    def resume(self) -> dict[int, Tensor]:
+    def resume(self) -> list[Tensor] | None:
         """Go on after a pause."""
         return self.proceed()
 
-    cdef dict proceed(self):
+    cdef list proceed(self):
         """Run to the end, or to a host call that pauses."""
         cdef Script script = self.script
         while self.at < script.pieces.size():
@@ -220,20 +237,20 @@ cdef class Walker:
                     raise self.program.error(self.status.code, self.status.value, self.status.limit)
             elif (receiver := self.run_piece()) is not None:
                 receiver(self.resume)
-                return {}
-            if self.at < script.pieces.size():
-                PyErr_CheckSignals()
+                return None
+            elif script.on_host and not settings.observing:
+                continue  # a host loop comes back to its native pieces
+            PyErr_CheckSignals()
         results = self.finish()
         cdef bint small = self.plan.nbytes <= self.program.idle_arena_limit
-        if small and len(script.idle) < MAX_IDLE_WALKERS:
-            script.idle.append(self)  # after an error it is dropped instead
         self.script = self.plan = self.program = None
+        if small:
+            _give_back(script, self)  # after an error it is dropped instead
         return results
 
-    cdef dict finish(self):
+    cdef int fetch_staged(self) except -1:
         cdef Program program = self.program
         cdef const External* external
-        cdef const ResultForm* form
         cdef size_t index
         cdef bint waits = len(program.nodes) > 1
         for index in range(self.externals.size()):
@@ -246,14 +263,21 @@ cdef class Walker:
                 self.home(index).download(
                     <void*>external.value, <void*>self.table[index], external.nbytes
                 )
-        cdef dict results = {}
+
+    cdef list finish(self):
+        if not self.script.on_host:
+            self.fetch_staged()
+        cdef Program program = self.program
+        cdef const ResultForm* form
+        cdef size_t index
+        cdef list results = []
         cdef int slot = program.external_count - program.result_forms.size()
         for index in range(program.result_forms.size()):
             form = &program.result_forms[index]
             if form.late:
                 self.hold(slot + index, self.nbytes(slot + index))
-                results[index] = self.tensor(
-                    slot + index, form.code, form.rank, self.sizes() + form.sizes + 1
+                results.append(
+                    self.tensor(slot + index, form.code, form.rank, self.sizes() + form.sizes + 1)
                 )
         for slot in range(len(self.storages)):
             if self.storages[slot] is not None:
@@ -340,9 +364,10 @@ cdef class Walker:
         cdef const Piece* piece = &self.script.pieces[self.at]
         self.free_dead()
         cdef bint enabled = piece.kind == KERNELS or self.is_true(self.predicate(piece))
-        for slot in self.script.turnovers[self.at].shared:
-            if enabled:
-                self.hold(slot, self.nbytes(slot))
+        cdef const vector[int]* shared = &self.script.turnovers[self.at].shared
+        cdef size_t index
+        for index in range(shared.size() if enabled else 0):
+            self.hold(shared.at(index), self.nbytes(shared.at(index)))
         if piece.kind == KERNELS:
             self.launch(piece)
         elif piece.kind != ACTION:
@@ -358,7 +383,7 @@ cdef class Walker:
             raise attach_origin(error, step.operators[0]) if step.operators else error from None
 
     cdef int launch(self, const Piece* piece) except -1:
-        cdef CompNode node = self.program.nodes[piece.node]
+        cdef CompNode node = <CompNode>self.program.nodes[piece.node]
         cdef Storage block = self.place_locals(node)
         if node.host_memory and self.script.watcher is None and not settings.observing:
             return self.run_on_host(piece)
@@ -446,8 +471,8 @@ cdef class Walker:
 
     # Memory
 
-    cdef CompNode home(self, int slot):
-        return self.program.nodes[self.program.homes[slot]]
+    cdef inline CompNode home(self, int slot):
+        return <CompNode>self.program.nodes[self.program.homes[slot]]
 
     cdef bint is_staged(self, int slot) except -1:
         return self.externals[slot].on_host and not self.home(slot).host_memory
@@ -457,7 +482,7 @@ cdef class Walker:
 
     cdef int hold(self, int slot, int64_t nbytes) except -1:
         """Give a slot memory of its own. It keeps its elements unless its size has changed."""
-        cdef Storage storage = self.storages[slot]
+        cdef Storage storage = <Storage>self.storages[slot]
         if storage is None or storage.nbytes != nbytes:
             storage = self.storages[slot] = None
             try:
@@ -489,8 +514,10 @@ cdef class Walker:
         return block
 
     cdef int free_dead(self) except -1:
-        for slot in self.script.turnovers[self.at].freed:
-            self.storages[slot] = None
+        cdef const vector[int]* freed = &self.script.turnovers[self.at].freed
+        cdef size_t index
+        for index in range(freed.size()):
+            self.storages[freed.at(index)] = None
 
     cdef Tensor tensor(self, int slot, int code, int rank, const int64_t* extents):
         owner = self.storages[slot]

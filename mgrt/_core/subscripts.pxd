@@ -11,6 +11,17 @@ from mgrt._core.elements cimport is_small_int
 from mgrt._core.layout cimport MAX_RANK, Axes
 
 
+cdef extern from *:
+    """
+    #define mgrt_mapping(cls) ((PyTypeObject*)(cls))->tp_as_mapping
+    #define mgrt_get_item(cls, self, key) mgrt_mapping(cls)->mp_subscript(self, key)
+    #define mgrt_set_item(cls, self, key, value) mgrt_mapping(cls)->mp_ass_subscript(self, key, value)
+    """
+    # A base class's `__getitem__` and `__setitem__`, without their wrappers.
+    object get_item "mgrt_get_item" (object cls, object self, object key)
+    int set_item "mgrt_set_item" (object cls, object self, object key, object value) except -1
+
+
 cdef struct Selection:
     int64_t offset  # in elements
     int rank
@@ -45,15 +56,17 @@ cdef inline void keep(Selection* selection, int64_t extent, int64_t step) noexce
 
 
 cdef inline int cut(Selection* selection, slice item, int64_t extent, int64_t step) except -1:
-    cdef int64_t first = 0, last = extent
-    cdef Py_ssize_t start, stop, every = 1, length
+    cdef int64_t first = 0, last = extent, stride = 1
+    cdef Py_ssize_t start, stop, every, length
     if (
-        item.step is None
+        (item.step is None or (is_small_int(item.step, &stride) and stride > 0))
         and (item.start is None or is_small_int(item.start, &first))
         and (item.stop is None or is_small_int(item.stop, &last))
     ):
-        start = clamped(first, extent)
+        start, every = clamped(first, extent), stride
         length = max(clamped(last, extent) - start, 0)
+        if every > 1:
+            length = <size_t>(length + every - 1) // <size_t>every
     else:
         PySlice_GetIndicesEx(item, extent, &start, &stop, &every, &length)
     selection.offset += start * step

@@ -18,7 +18,6 @@ class Tensor(Array, Buffer):
     device: Final[CompNode]
     writable: Final[bool]
 
-    def __init__(self, *arguments: object) -> None: ...
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property
@@ -73,6 +72,9 @@ class Tensor(Array, Buffer):
 
     def reshape(self, *shape):
         """The same elements in another shape: a view where the strides allow."""
+
+    def copy(self):
+        """A contiguous array that shares nothing with this one."""
 
     def __getitem__(self, key: object) -> Tensor: ...
     def __setitem__(self, key: object, value: object) -> None: ...

@@ -17,7 +17,7 @@ from mgrt._core.layout cimport MAX_RANK, Axes, Span, overlap, reshape_steps, spa
 from mgrt._core.memory cimport Storage, allocate, borrow
 from mgrt._core.ndarrays cimport ndarray_over, refuse_masked
 from mgrt._core.node cimport HOST, CompNode, Launch, as_node
-from mgrt._core.subscripts cimport Selection, select
+from mgrt._core.subscripts cimport Selection, get_item, select, set_item
 
 import operator
 
@@ -49,9 +49,6 @@ as_node("cpu")  # which sets HOST
 @cython.no_gc
 cdef class Tensor(Array):
     """An array on a comp node. Make one with `mgrt.asarray` or another creation function."""
-
-    def __init__(self, *arguments: object) -> None:
-        raise TypeError("make a Tensor with mgrt.asarray")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -112,7 +109,8 @@ cdef class Tensor(Array):
         return int(_item(self))
 
     def __float__(self) -> float:
-        return float(_item(self))
+        number = _item(self)
+        return number if type(number) is float else float(number)
 
     def __index__(self) -> int:
         if self.rank or self.dtype.kind not in "iu":
@@ -228,6 +226,7 @@ cdef class Tensor(Array):
         """A view with the axes in reverse order."""
         return _permuted(self, NULL) if current_graph() is None else Array.transpose(self)
 
+    @cython.binding(False)  # which the interpreter calls faster
     def reshape(self, *shape):
         """The same elements in another shape: a view where the strides allow."""
         cdef tuple sizes = _one_or_many(shape)
@@ -236,18 +235,25 @@ cdef class Tensor(Array):
             return _reshaped(self, len(sizes), extents)
         return Array.reshape(self, *shape)
 
+    @cython.binding(False)
+    def copy(self):
+        """A contiguous array that shares nothing with this one."""
+        if current_graph() is None and self.count <= SMALL_COPY and self.device is HOST:
+            return copy_of(self)
+        return Array.copy(self)
+
     def __getitem__(self, key: object) -> Tensor:
         cdef Selection selection
         if current_graph() is None and select(&selection, key, self.rank, self.extents, self.steps):
             return _selected(self, &selection)
-        return Array.__getitem__(self, key)
+        return get_item(Array, self, key)
 
     def __setitem__(self, key: object, value: object) -> None:
         cdef Selection selection
         if current_graph() is not None or not select(
             &selection, key, self.rank, self.extents, self.steps
         ):
-            Array.__setitem__(self, key, value)
+            set_item(Array, self, key, value)
         elif (
             selection.rank == 0 and (type(value) is float or type(value) is int)
             and self.writable and _is_free(self)
@@ -255,9 +261,9 @@ cdef class Tensor(Array):
             write_number(self.data + selection.offset * item_size(self.code), self.code, value)
         elif not _assigned(self, &selection, value):
             if isinstance(value, Array) and type(value) is not Tensor:
-                Array.__setitem__(self, key, value)
+                set_item(Array, self, key, value)
             else:  # so that one program serves every key
-                Array.__setitem__(_selected(self, &selection), Ellipsis, value)
+                set_item(Array, _selected(self, &selection), Ellipsis, value)
 
 
 cdef inline bint _resolve(tuple sizes, int64_t count, int64_t* extents) noexcept:
@@ -279,7 +285,7 @@ cdef inline bint _resolve(tuple sizes, int64_t count, int64_t* extents) noexcept
     return known == count
 
 
-cdef int _refuse_stale_read() except -1:
+cdef inline int _refuse_stale_read() except -1:
     if current_graph() is not None:
         raise GraphError(
             "a compiled function cannot read a Tensor's elements in Python, as it would keep them "
@@ -287,14 +293,14 @@ cdef int _refuse_stale_read() except -1:
         )
 
 
-cdef object _item(Tensor tensor):
+cdef inline object _item(Tensor tensor):
     if tensor.count != 1:
         raise ValueError(f"expected one element, but the shape is {tensor.shape}")
     _refuse_stale_read()
-    if tensor.device.addressable:
-        tensor.device.wait()
-    else:
+    if not tensor.device.addressable:
         tensor = _moved(tensor, HOST)
+    elif tensor.device is not HOST or HOST.finalized or HOST.failures or HOST.sources:
+        tensor.device.wait()
     return read_number(tensor.data, tensor.code)
 
 
@@ -487,7 +493,7 @@ cdef inline Tensor _selected(Tensor tensor, const Selection* selection):
     return new_view(tensor, data, selection.rank, selection.extents, selection.steps)
 
 
-cdef Tensor _permuted(Tensor tensor, PyObject** order):
+cdef inline Tensor _permuted(Tensor tensor, PyObject** order):
     """The view with its axes in this order, or for NULL in reverse. None for any odd order."""
     cdef Axes extents, steps
     cdef unsigned long long seen = 0

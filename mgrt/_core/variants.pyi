@@ -13,6 +13,8 @@ from typing_extensions import TypeAlias
 
 from mgrt._core.program import Program
 
+LARGE: int = 1 << 12
+SHORT_AXIS: int = 12
 Role: TypeAlias = int
 
 class Variant: ...

@@ -32,10 +32,11 @@ cdef enum:
     MAX_FAMILIES = 128
     MAX_VARIANTS = 64  # in a family
     MAX_IDLE_EAGER_ARENA = 1 << 16
-    # In an eager call on this many elements, short axes and steps are part of the layout's class.
-    LARGE = 1 << 15
-    SHORT_AXIS = 12
     SHORT_STEP = 4
+
+# In an eager call on this many elements, short axes and steps are part of the layout's class.
+LARGE: int = 1 << 12
+SHORT_AXIS: int = 12
 
 cdef enum Role:
     FIXED, SIZE, STEP, NUMBER

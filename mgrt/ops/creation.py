@@ -33,6 +33,7 @@ from mgrt.ops.arguments import (
     device_of,
     from_values,
     fused,
+    is_always,
     replaced,
     type_of,
 )
@@ -165,9 +166,12 @@ def ones_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None
 
 def empty_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None) -> Array:
     """`empty` with the shape of `x`, and by default its dtype and device."""
+    if type(x) is Tensor:
+        made = tensor.try_empty(x.shape, x.dtype if dtype is None else dtype, device or x.device)
+        if made is not None:
+            return made
     x = as_array(x)
-    place = device or (x.device if type(x) is Tensor else x.graph)
-    return empty(x.shape, dtype=x.dtype if dtype is None else dtype, device=place)
+    return empty(x.shape, dtype=x.dtype if dtype is None else dtype, device=device or device_of(x))
 
 
 def outline(shape: ShapeLike, device: Device) -> Array:
@@ -179,7 +183,10 @@ def outline(shape: ShapeLike, device: Device) -> Array:
 
 
 def _arange(outline: Var, start: Var, step: Var, dtype: np.dtype) -> Array:
-    return astype(positions.apply((outline,), (0,)) * step + start, dtype)
+    steps = positions.apply((outline,), (0,))
+    # Bare positions are never stored, however few of them are read.
+    plain = is_always(start._size, 0) and is_always(step._size, 1)
+    return astype(steps if plain else steps * step + start, dtype)
 
 
 _ARANGE = Composite("arange", _arange)

@@ -29,10 +29,10 @@ from mgrt.ops.dtypes import bool_, int16, int64
 from mgrt.ops.manipulation import broadcast_to, narrow, repeated, reshape, take
 from mgrt.ops.padding import pad
 from mgrt.ops.primitives.checks import refusal
-from mgrt.ops.primitives.compaction import CHUNK, compact
+from mgrt.ops.primitives.compaction import CHUNK, compact, sources
 from mgrt.ops.primitives.control import dynamic_size
 from mgrt.ops.selection import scatter
-from mgrt.ops.sorting import argsort, searchsorted, sort
+from mgrt.ops.sorting import argsort, sort
 
 
 @fused
@@ -103,8 +103,7 @@ def _repeat_each(x: ArrayLike, repeats: ArrayLike, axis: int | None) -> Array:
         total = dynamic_size(statistics.sum(counts))
     else:  # known now, so the shape stays static
         total = max(int(np.sum(repeats)), 0) * (x.shape[axis] if np.size(repeats) == 1 else 1)
-    sources = searchsorted(cumulative_sum(counts), arange(total, device=device), side="right")
-    return take(x, sources, axis=axis)
+    return take(x, sources.apply((cumulative_sum(counts),), (total,)), axis=axis)
 
 
 class UniqueAll(NamedTuple):

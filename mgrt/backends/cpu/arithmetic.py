@@ -52,6 +52,8 @@ def operate(function: Function, node: Scalar, args: Sequence[Value]) -> Value:
     source, element = node.args[0].dtype, element_of(node.dtype)
     family = 0 if source.kind == "f" else 1 if source.kind == "i" else 2
     match node.op:
+        case "div" | "rem" if family and _has_one_divisor(node, *args):
+            return evaluate(function, _divided(node.op, source), args)
         case op if op in BINARY:
             return function.binary(BINARY[op][family], *args)
         case "neg" if family == 0:
@@ -69,6 +71,28 @@ def operate(function: Function, node: Scalar, args: Sequence[Value]) -> Value:
         case "rarely":
             return _rarely(function, node, args)
     return function.intrinsic(INTRINSICS.get(node.op, node.op), *args)
+
+
+def _has_one_divisor(node: Scalar, dividend: Value, divisor: Value) -> bool:
+    """Whether a vector is divided by a number that LLVM does not know, and so lane by lane."""
+    return dividend.width > divisor.width == 1 and node.args[1].op != "const" and not node.attribute
+
+
+def _divided(op: str, dtype: np.dtype) -> Scalar:
+    """Integer division as a product of doubles, with a reciprocal that a loop computes once.
+
+    Half a unit more keeps the quotient further from a whole number than rounding can move it.
+    """
+    a, b = (scalar.node("parameter", dtype, (), place) for place in range(2))
+    x, y = scalar.cast(a, FLOAT64), scalar.cast(b, FLOAT64)
+    result = scalar.node("convert", dtype, (scalar.select(x < 0, x - 0.5, x + 0.5) * (1 / y),))
+    if dtype.itemsize == 8:
+        result = scalar.rarely(abs(x) > 2.0**49, _divide_by_lanes, (a, b), result)
+    return result if op == "div" else a - result * b
+
+
+def _divide_by_lanes(a: Scalar, b: Scalar) -> Scalar:
+    return scalar.node("div", a.dtype, (a, b), "by lanes")
 
 
 def evaluate(function: Function, root: Scalar, parameters: Sequence[Value]) -> Value:
