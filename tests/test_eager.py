@@ -1,5 +1,11 @@
 """The operator container: which programs eager calls use."""
 
+import gc
+import pickle
+import subprocess
+import sys
+from functools import partial
+
 import numpy as np
 import pytest
 from layouts import LAYOUTS
@@ -86,3 +92,129 @@ def test_a_huge_int_is_fine_beside_floats():
 def test_tensors_of_two_nodes_do_not_mix(device):
     with pytest.raises(mgrt.DeviceError, match="cpu and gpu0"):
         mgrt.asarray(X) + mgrt.asarray(X, device=device)
+
+
+def python_frames(call):
+    """The names of the Python functions that a warm call enters, besides `call` itself."""
+    call()
+    entered = []
+    sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code.co_name))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return entered[1:]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, i: x[x > 3],
+        lambda x, i: x[0, i, 1:],
+        lambda x, i: x[[1, 0]],
+        lambda x, i: x.__setitem__((0, i), 2.0),
+        lambda x, i: x + x[0],
+        lambda x, i: mgrt.nonzero(x),
+        lambda x, i: mgrt.roll(x, 5),
+        lambda x, i: mgrt.zeros((2, 3), device="cpu"),
+        lambda x, i: mgrt.stack([x, x], axis=-1),
+        lambda x, i: mgrt.split(x, 2),
+        lambda x, i: mgrt.result_type(x, i),
+    ],
+)
+def test_a_repeated_call_enters_no_python(call):
+    x, indices = mgrt.asarray(X, copy=True), mgrt.asarray([2, 0])
+    assert python_frames(partial(call, x, indices)) == []
+
+
+@pytest.mark.gpu_sample
+def test_a_repeated_call_reads_its_new_arguments(device):
+    rng = np.random.default_rng(0)
+    for turn in range(12):
+        values = rng.standard_normal((4, 6), np.float32)
+        x, shift = mgrt.asarray(values, device=device, copy=True), 1 + turn % 3
+        if turn % 2:
+            x, values = x[::-1], values[::-1]
+        assert np.array_equal(x[x > 0].numpy(), values[values > 0])
+        assert np.array_equal(mgrt.roll(x, shift, axis=1).numpy(), np.roll(values, shift, axis=1))
+        assert np.array_equal(mgrt.flip(x, axis=turn % 2).numpy(), np.flip(values, turn % 2))
+        assert np.array_equal((x.T * turn).numpy(), values.T * turn)
+        full = mgrt.full((shift, 2), turn, dtype=mgrt.int8, device=device)
+        assert full.device is x.device and np.array_equal(full.numpy(), np.full((shift, 2), turn))
+
+
+def test_a_repeated_view_is_of_its_own_argument():
+    locked = X.copy()
+    locked.flags.writeable = False
+    for source in (X.copy(), X.copy(), locked, X.copy()):
+        _, second = mgrt.split(mgrt.asarray(source), 2)
+        assert np.shares_memory(second.numpy(), source[1]) and second.shape == (1, 3, 4)
+        assert second.writable == source.flags.writeable
+
+
+def test_a_repeated_call_still_checks_its_numbers():
+    x = mgrt.asarray(np.ones((2, 3), np.int8))
+    for write in (lambda value: x.T + value, partial(x.__setitem__, x > 0)):
+        write(127)
+        with pytest.raises(OverflowError):
+            write(128)
+
+
+def test_a_repeated_write_reads_what_overlaps_it_first():
+    order = np.array([3, 2, 1, 0])
+    for source in (slice(4, 8), slice(2, 6), slice(4, 8), slice(0, 4)):
+        expected, x = np.arange(8), mgrt.arange(8)
+        x[:4][mgrt.asarray(order)] = x[source]
+        expected[:4][order] = expected[source].copy()
+        assert x.numpy().tolist() == expected.tolist()
+
+
+def test_recipes_are_bounded_and_sizes_compile_nothing():
+    mgrt.zeros(2)
+    before = mgrt.counters()["compilations"], len(gc.get_objects())
+    assert all(mgrt.zeros(size).shape == (size,) for size in range(2, 10_000))
+    assert mgrt.counters()["compilations"] == before[0]
+    assert len(gc.get_objects()) - before[1] < 20_000
+
+
+def test_errors_give_sizes_as_numbers():
+    x = mgrt.asarray(X[0])
+    with pytest.raises(mgrt.GraphError, match=r"\(3, 4\) by \(3, 4\)"):
+        x @ x
+    with pytest.raises(mgrt.GraphError, match=r"\(-1, 2\)"):
+        mgrt.zeros((-1, 2))
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u2", "i4", "u4", "i8", "u8"])
+def test_division_by_a_number_is_exact(dtype):
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    for divisor in {1, 3, 49, 127, most, most // 3, -1, -7, least, 2**24 + 1, 2**49 - 1} - {0}:
+        if least <= divisor <= most:
+            for bound in (most, min(most, 2**49), min(most, 2**52)):
+                near = [k * (bound // divisor // 40) * divisor for k in range(-40, 41)]
+                near = [n + off for n in (*near, divisor, least, most) for off in (-1, 0, 1)]
+                near = [n for n in near if max(least, -bound - 1) <= n <= bound]
+                x = mgrt.asarray(np.array(near, dtype))
+                expected = [n // divisor if n // divisor <= most else n for n in near]
+                assert (x // divisor).numpy().tolist() == expected
+                assert (x % divisor).numpy().tolist() == [n % divisor for n in near]
+
+
+@pytest.mark.gpu_sample
+def test_repeating_by_counts_across_chunks(device):
+    counts = np.random.default_rng(0).integers(3, size=2000)
+    counts[5], counts[100:900], counts[-1] = 1500, 0, 0
+    repeated = mgrt.repeat(mgrt.arange(2000, device=device), mgrt.asarray(counts, device=device))
+    assert np.array_equal(repeated.numpy(), np.repeat(np.arange(2000), counts))
+
+
+def test_operators_work_before_any_function_is_loaded():
+    code = """
+import pickle, sys, mgrt
+assert not [name for name in sys.modules if name.startswith(("mgrt.ops", "mgrt.transforms"))]
+x = pickle.loads(sys.stdin.buffer.read())
+assert float((x + x).sum()) == 552
+assert {"add", "compile", "Tensor"} <= set(mgrt.__all__)
+assert all(hasattr(mgrt, name) for name in mgrt.__all__)
+"""
+    subprocess.run([sys.executable, "-c", code], input=pickle.dumps(mgrt.asarray(X)), check=True)

@@ -2,7 +2,7 @@
 # mypy: disable-error-code="no-untyped-def, override, misc"
 """The operators and methods that Tensors and Vars share.
 
-Each forwards to the function of the same meaning in `mgrt.ops`, which installs them here.
+Each forwards to the function of the same meaning in `mgrt.ops`, which it finds on first use.
 """
 
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 API_VERSIONS: tuple[str, ...] = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 class Slot:
-    """Where a function is installed, so that an operator finds it without a look-up."""
+    """Where a function is kept, so that an operator finds it without a look-up."""
 
     def __init__(self, name: str): ...
+    def __call__(self, *arguments, **keywords): ...
 
 class Array:
     """The base of Tensor and Var."""
@@ -140,9 +141,6 @@ def current_graph() -> Any:
 
 def swap_current_graph(graph: object) -> Any:
     """Makes this thread trace `graph`, which the caller keeps alive. Returns the previous one."""
-
-def install(**implementations) -> None:
-    """Gives the operators and methods their functions, by Array API name."""
 
 def set_traced_type(kind: type) -> None:
     """Names Var, the one subclass whose instances can be weak."""

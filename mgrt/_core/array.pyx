@@ -1,6 +1,6 @@
 """The operators and methods that Tensors and Vars share.
 
-Each forwards to the function of the same meaning in `mgrt.ops`, which installs them here.
+Each forwards to the function of the same meaning in `mgrt.ops`, which it finds on first use.
 """
 
 cimport cython
@@ -9,6 +9,8 @@ from cpython.object cimport PyObject
 from mgrt._core.guards cimport Size
 
 import numpy as np
+
+from mgrt._core import hooks
 
 cdef extern from *:
     """
@@ -27,12 +29,21 @@ cdef tuple HOST_TYPES = (np.ndarray, np.generic, list, tuple)
 @cython.final
 @cython.internal
 cdef class Slot:
-    """Where a function is installed, so that an operator finds it without a look-up."""
+    """Where a function is kept, so that an operator finds it without a look-up."""
 
-    cdef object function
+    cdef str name
+    cdef object function  # this object itself, until the first call
 
     def __cinit__(self, str name):
-        slots[name] = self
+        self.name, self.function, slots[name] = name, self, self
+
+    def __call__(self, *arguments, **keywords):
+        return self.load()(*arguments, **keywords)
+
+    cdef object load(self):
+        if self.function is self:
+            self.function = hooks.operator(self.name)
+        return self.function
 
 
 cdef Slot ABS = Slot("abs"), ADD = Slot("add"), ALL = Slot("all"), ANY = Slot("any")
@@ -79,12 +90,6 @@ cpdef object swap_current_graph(object graph):
     return previous
 
 
-def install(**implementations) -> None:
-    """Gives the operators and methods their functions, by Array API name."""
-    for name, slot in slots.items():
-        (<Slot>slot).function = implementations[name]
-
-
 cdef inline bint _is_operand(object value) except -1:
     return isinstance(value, (Array, float, int, Size)) or isinstance(value, HOST_TYPES)
 
@@ -104,7 +109,7 @@ cdef inline bint _is_weak(object value) except -1:
 
 cdef inline object _unary(Slot slot, object operand):
     if _is_weak(operand):
-        return traced_type._operate(slot.function, (operand,))
+        return traced_type._operate(slot.load(), (operand,))
     return slot.function(operand)
 
 
@@ -113,7 +118,7 @@ cdef inline object _binary(Slot slot, object left, object right):
     if type(left) is not type(right) and not (_is_operand(left) and _is_operand(right)):
         return NotImplemented
     if (_is_weak(left) or _is_weak(right)) and slot is not MATMUL:
-        return traced_type._operate(slot.function, (left, right))
+        return traced_type._operate(slot.load(), (left, right))
     return slot.function(left, right)
 
 

@@ -14,7 +14,7 @@ from mgrt._core cimport ordering
 from mgrt._core.dtypes cimport BOOL, FLOAT64, INT64, dtype_code, item_size, numpy_dtype
 from mgrt._core.layout cimport Span, overlap, span_of
 from mgrt._core.memory cimport Storage, allocate
-from mgrt._core.ndarrays cimport ndarray_over, refuse_masked
+from mgrt._core.ndarrays cimport may_write, ndarray_over, refuse_masked
 from mgrt._core.node cimport HOST, READ, WRITE, CompNode, External
 from mgrt._core.program cimport Plan, Program, ResultForm
 from mgrt._core.sequencer cimport Script
@@ -26,7 +26,7 @@ from contextlib import suppress
 import numpy as np
 
 from mgrt._core.errors import DeviceError, GraphError
-from mgrt._core.tensor import check_unmasked
+from mgrt._core.ndarrays import check_unmasked
 
 cnp.import_array()
 
@@ -201,7 +201,7 @@ cdef inline int _read_ndarray(Call call, Argument* argument, cnp.ndarray array) 
     argument.code = dtype_code(array.descr)
     argument.rank, argument.extents = array.ndim, <int64_t*>array.shape
     argument.value, argument.nbytes = <int64_t>array.data, item_size(argument.code)
-    argument.on_host, argument.writable = True, cnp.PyArray_ISWRITEABLE(array)
+    argument.on_host, argument.writable = True, may_write(array)
     cdef int axis
     for axis in range(argument.rank):
         argument.nbytes *= argument.extents[axis]

@@ -53,9 +53,9 @@ import numpy as np
 
 from mgrt._core.env import env as _env
 from mgrt._core.errors import DeviceError, GraphError
+from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.program import ArgumentSpec, Results
 from mgrt._core.sizes import symbol
-from mgrt._core.tensor import check_unmasked
 
 cdef Environment env = _env
 

@@ -46,6 +46,7 @@ import numpy as np
 
 from mgrt._core import variants
 from mgrt._core.env import env as _env
+from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.program import Results
 
 cdef extern from "Python.h":
@@ -274,6 +275,7 @@ cdef bint _read_other(Reading* reading, object value, Role role, int depth) exce
             and _read_value(reading, (<slice>value).step, SETTING, MAX_DEPTH)
         )
     if type(value) is list and (role == INDEX or role == ITEM):
+        check_unmasked(value)
         return len(<list>value) > 0 and _read_ndarray(reading, np.asarray(value))
     if type(value) is list:
         return role != ARRAY and _read_items(reading, value, LIST, role, depth)

@@ -19,6 +19,7 @@ from mgrt._core.sizes cimport Expr
 
 from mgrt._core import errors, hooks
 from mgrt._core.errors import GraphError
+from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.guards import TraceError
 from mgrt._core.provenance import attach_origin, attach_tags, located
 
@@ -45,6 +46,7 @@ cdef class Constant:
     def __init__(self, array):
         from mgrt._core.tensor import from_numpy
 
+        check_unmasked(array)
         self.hold(from_numpy(np.asarray(array), None, True))
 
     @staticmethod

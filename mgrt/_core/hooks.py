@@ -10,6 +10,8 @@ compile: Callable[..., Any]
 to_json: Callable[..., Any]
 save: Callable[..., Any]
 reduce: Callable[..., Any]
+# (the Array API name of an operator or method) -> its function
+operator: Callable[..., Any]
 
 
 def install(**targets: str) -> None:

@@ -35,3 +35,8 @@ cdef inline int refuse_masked(object array) except -1:
                     "a masked array would lose its mask; pass its filled(value), or its data"
                 )
     return 0
+
+
+cdef inline bint may_write(cnp.ndarray array) noexcept:
+    # The top flag marks the views of `np.broadcast_arrays`, which overlap themselves.
+    return cnp.PyArray_ISWRITEABLE(array) and cnp.PyArray_FLAGS(array) >= 0

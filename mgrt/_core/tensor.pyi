@@ -110,9 +110,6 @@ def from_numpy(
 def from_dlpack(array: object) -> Tensor:
     """A Tensor that shares the memory of another library's array."""
 
-def check_unmasked(value: object) -> None:
-    """Raises TypeError for a masked array, also within lists and tuples."""
-
 def try_empty(shape: object, dtype: object, device: object) -> Tensor | None:
     """`mgrt.empty` for ints outside a trace, else None."""
 

@@ -15,7 +15,7 @@ from mgrt._core.dtypes cimport UINT8, UINT32, dtype_code, item_size, numpy_dtype
 from mgrt._core.elements cimport is_small_int, read_number, write_number
 from mgrt._core.layout cimport MAX_RANK, Axes, Span, overlap, reshape_steps, span_of
 from mgrt._core.memory cimport Storage, allocate, borrow
-from mgrt._core.ndarrays cimport ndarray_over, refuse_masked
+from mgrt._core.ndarrays cimport may_write, ndarray_over, refuse_masked
 from mgrt._core.node cimport HOST, CompNode, Launch, as_node
 from mgrt._core.subscripts cimport Selection, get_item, select, set_item
 
@@ -673,7 +673,7 @@ def from_numpy(
     cdef CompNode first = target if target.addressable and not copy else HOST
     cdef Tensor tensor = wrap(
         first, source, source.data, code, source.ndim, <int64_t*>source.shape, steps,
-        cnp.PyArray_ISWRITEABLE(source),
+        may_write(source),
     )
     return copy_of(tensor) if copy and target is HOST else _moved(tensor, target)
 
@@ -683,16 +683,6 @@ def from_dlpack(array: object) -> Tensor:
     from mgrt._core.dlpack import consume  # which cimports this module
 
     return array if type(array) is Tensor else consume(array)
-
-
-def check_unmasked(value: object) -> None:
-    """Raises TypeError for a masked array, also within lists and tuples."""
-    if cnp.PyArray_Check(value):
-        refuse_masked(value)
-    elif isinstance(value, (list, tuple)):
-        for item in value:
-            if type(item) is not float and type(item) is not int:
-                check_unmasked(item)
 
 
 def try_empty(shape: object, dtype: object, device: object) -> Tensor | None:

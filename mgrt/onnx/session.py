@@ -14,6 +14,7 @@ import numpy as np
 from mgrt._core.env import env
 from mgrt._core.errors import DeviceError, GraphError
 from mgrt._core.executable import Port
+from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.node import CompNode
 from mgrt.onnx.files import Source, read_model
 from mgrt.onnx.loading import load_proto
@@ -145,6 +146,7 @@ class InferenceSession:
             raise GraphError(f"the inputs are {self._inputs}, but the feed has {list(input_feed)}")
         for position, argument in enumerate(arguments):
             if type(argument) is not np.ndarray:
+                check_unmasked(argument)
                 dtype = self.executable.inputs[position].dtype
                 arguments[position] = np.asarray(
                     argument, dtype if isinstance(argument, list) else None

@@ -18,6 +18,7 @@ from mgrt._core.call import convert
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.executable import Executable, Port
 from mgrt._core.graph import Constant
+from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.program import Plan
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, graph_of
@@ -154,6 +155,7 @@ class Specializing(Executable):
 def _read(given: Any, port: Port) -> np.ndarray:
     if isinstance(given, Tensor):
         return given.numpy()
+    check_unmasked(given)
     plain = type(given) in (bool, int, float, list, tuple)
     return convert(given, port) if plain else np.asarray(given)
 

@@ -4,8 +4,8 @@ Each runs at once on Tensors and builds graph on Vars. All are written over a fe
 """
 
 from math import e, inf, nan, pi
+from typing import Any as _Any
 
-from mgrt._core import array as _array
 from mgrt.ops.arithmetic import clip, conj, imag, nextafter, real
 from mgrt.ops.creation import (
     arange,
@@ -54,7 +54,7 @@ from mgrt.ops.dynamic import (
     unique_inverse,
     unique_values,
 )
-from mgrt.ops.indexing import getitem, setitem
+from mgrt.ops.indexing import getitem, setitem  # noqa: F401
 from mgrt.ops.inspection import Inspection as __array_namespace_info__
 from mgrt.ops.manipulation import (
     broadcast_arrays,
@@ -332,4 +332,7 @@ __all__ = [
     "zeros_like",
 ]
 
-_array.install(getitem=getitem, setitem=setitem, **{name: globals()[name] for name in __all__})
+
+def implementation(name: str) -> _Any:
+    """The function behind an array's operator or method."""
+    return globals()[name]

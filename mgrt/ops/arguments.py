@@ -13,9 +13,10 @@ from mgrt._core.errors import GraphError
 from mgrt._core.fusing import Fused
 from mgrt._core.graph import Constant, Graph
 from mgrt._core.guards import Size, as_size
+from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.node import CompNode
 from mgrt._core.primitive import cast
-from mgrt._core.tensor import Tensor, check_unmasked, from_dlpack, from_numpy
+from mgrt._core.tensor import Tensor, from_dlpack, from_numpy
 from mgrt._core.var import Var, as_var, current_graph, graph_of
 from mgrt.ops.primitives.promotion import OperandType, promote
 

@@ -14,9 +14,10 @@ from mgrt._core.env import env
 from mgrt._core.errors import GraphError
 from mgrt._core.graph import Graph
 from mgrt._core.guards import Size, as_size, size_max
+from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.node import as_node
 from mgrt._core.primitive import Composite
-from mgrt._core.tensor import Tensor, check_unmasked, from_numpy
+from mgrt._core.tensor import Tensor, from_numpy
 from mgrt._core.var import Var, current_graph, graph_of
 from mgrt.kernel.scalar import is_float
 from mgrt.ops.arguments import (

@@ -13,6 +13,7 @@ from mgrt._core.aliasing import span
 from mgrt._core.array import swap_current_graph
 from mgrt._core.graph import Constant, Graph, Value
 from mgrt._core.guards import SizeContext, TraceError
+from mgrt._core.ndarrays import check_unmasked, is_writable
 from mgrt._core.provenance import located
 from mgrt._core.tensor import Tensor, as_tensor
 from mgrt._core.var import Var, current_graph
@@ -153,15 +154,16 @@ class CapturingGraph(Graph):
         return self.state[-1].var
 
     def _capture_numpy(self, array: np.ndarray) -> Var:
+        check_unmasked(array)
         owner = owner_of(array)
         seen, fixed = self._fixed_arrays.get(id(array), (None, None))
         if not (seen and fixed) or seen() is not array or _type(fixed.array) != _type(array):
             fixed = _constant_for(array)
-            if not owner.flags.writeable:
+            if not is_writable(owner):
                 self._fixed_arrays[id(array)] = weakref.ref(array), fixed
         var = self.constant(fixed)
         var._read_only = "a captured NumPy array, which is a constant; make it a Tensor, or copy it"
-        if self.follows_eager and owner.flags.writeable and fixed.array.dtype == array.dtype:
+        if self.follows_eager and is_writable(owner) and fixed.array.dtype == array.dtype:
             var._borrow(array)
             self._arrays += [weakref.ref(owner), weakref.ref(array)]
         else:

@@ -13,6 +13,7 @@ from mgrt._core.errors import GraphError
 from mgrt._core.executable import Executable, Port
 from mgrt._core.graph import Value, symbols_in
 from mgrt._core.guards import SizeContext, TraceError, as_dim
+from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.node import as_node
 from mgrt._core.provenance import located
 from mgrt._core.sizes import Expr, symbol
@@ -170,6 +171,7 @@ def _port(name: str, value: Value) -> Port:
 def _snapshot(name: str, value: Any, dtype: np.dtype, node: Device) -> Tensor:
     with untraced():
         array = value.numpy() if isinstance(value, Tensor) else value
+        check_unmasked(array)
         if not hasattr(array, "dtype"):
             array = np.array(array, dtype)
         if array.dtype != dtype:

@@ -10,6 +10,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from mgrt._core.ndarrays import is_writable
+
 # Reentrant, because the collector may release one set of arrays in the middle of any other change.
 _lock = threading.RLock()
 # By id, for the arrays that were writable: how many freezers hold each.
@@ -34,7 +36,7 @@ class Freezer:
         # Owners come first, since a view can be made writable only after its owner.
         if isinstance(array.base, np.ndarray):
             self._hold(array.base)
-        if id(array) not in self._arrays and (array.flags.writeable or id(array) in _holders):
+        if id(array) not in self._arrays and (is_writable(array) or id(array) in _holders):
             self._arrays[id(array)] = array
             _holders[id(array)] += 1
             array.flags.writeable = False

@@ -13,6 +13,7 @@ from mgrt._core.call import convert
 from mgrt._core.errors import GraphError
 from mgrt._core.executable import Executable, Port
 from mgrt._core.graph import Operator, Value
+from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.primitive import Kind
 from mgrt._core.sizes import Expr
 from mgrt._core.tensor import Tensor, as_tensor
@@ -112,6 +113,7 @@ class Part:
 
 
 def _snapshot(x: Any, port: Port) -> Any:
+    check_unmasked(x)
     if isinstance(x, np.ndarray | np.generic):
         return np.array(x, x.dtype.newbyteorder("="), order="C")
     return copied(as_tensor(x)) if hasattr(x, "__dlpack__") else np.array(convert(x, port))

@@ -13,6 +13,7 @@ import numpy as np
 
 from mgrt._core.errors import GraphError
 from mgrt._core.graph import primitives
+from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.primitive import Composite, Kind
 from mgrt._core.tensor import Tensor, as_tensor
 from mgrt._core.var import Var, as_var, graph_of
@@ -149,7 +150,9 @@ def define_host_op(
 
 
 def _call_python(name: str, function: Function, output: Tensor, *inputs: Tensor) -> None:
-    result = np.asarray(function(*(np.array(tensor.numpy()) for tensor in inputs)))
+    result = function(*(np.array(tensor.numpy()) for tensor in inputs))
+    check_unmasked(result)
+    result = np.asarray(result)
     if result.shape != output.shape or not np.can_cast(result.dtype, output.dtype, "same_kind"):
         raise GraphError(
             f"{name} returned {result.dtype} {result.shape}, "

@@ -43,8 +43,9 @@ def _sources(result: Array, ends: Array, count: Dim) -> list[Nest]:
     # Each end marks its place, and the marks then run on, so no branch depends on the counts.
     with code.over(first, last) as place:
         code.write(result, [place], scalar.const(0, INT64))
-    reached = routines.bisect(code, ends.dims[0], lambda at: ends(at) <= first)
-    beyond = routines.bisect(code, ends.dims[0], lambda at: ends(at) < last)
+    reached, beyond = routines.bisect(
+        code, ends.dims[0], lambda at: ends(at) <= first, lambda at: ends(at) < last
+    )
     with code.over(reached, beyond) as at:
         code.write(result, [scalar.minimum(scalar.maximum(ends(at), first), last - 1)], at + 1)
     with code.over(first, last) as place:
