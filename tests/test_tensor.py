@@ -76,6 +76,14 @@ def test_large_transposes_are_copied(order, dtype):
     assert np.array_equal(from_numpy(array, copy=True).numpy(), array)
 
 
+@pytest.mark.parametrize(
+    "view", [lambda x: x.T, lambda x: x.reshape(3, -1).T, lambda x: x[::-1, 1:]]
+)
+def test_large_views_with_short_rows_are_copied(view):
+    array = view((counting(150_001, 3) % 251).astype(np.uint8))
+    assert np.array_equal(from_numpy(array, copy=False).reshape(-1).numpy(), array.reshape(-1))
+
+
 def test_no_view_reaches_outside_its_tensor():
     tensor = from_numpy(counting(2, 3))
     for key in [2, (0, -4), 2**70, (0, 0, 0)]:

@@ -37,6 +37,8 @@ cdef extern from "recycling.h" namespace "mgrt":
     void recycle_instances(object cls)
 
 cdef enum:
+    LARGE_COPY = 1 << 18  # elements; it may be worth compiling a kernel
+    SHORT_ROW = 32
     SMALL_COPY = 16384  # elements; it is not worth threads, or handing the GIL over
 
 cnp.import_array()
@@ -582,11 +584,23 @@ cdef int _copy(Tensor target, Tensor source) except -1:
     """Copy between tensors of one node, shape and dtype that do not overlap."""
     if target.count == 0 or _moved_at_once(target, source):
         return 0
-    if target.device.addressable:
+    if target.device.addressable and (target.count < LARGE_COPY or target.device is not HOST):
         return _copy_on_host(target, source.data, source.steps)
     cdef Copy copy
     _arrange(&copy, target, source.data, source.steps)
-    return _copy_on_gpu(target, source, &copy)
+    if not target.device.addressable:
+        return _copy_on_gpu(target, source, &copy)
+    if not _has_short_rows(&copy):
+        return _copy_on_host(target, source.data, source.steps)
+    from mgrt._core.container import copy_by_kernel  # it cimports this module
+
+    copy_by_kernel(target, source)
+
+
+cdef bint _has_short_rows(const Copy* copy) noexcept:
+    """Whether either side moves in runs too short for the vectors of a plain copy."""
+    cdef const int64_t* last = &copy.axes[3 * (copy.rank - 1)]
+    return last[0] <= SHORT_ROW or (is_transpose(copy) and last[-3] <= SHORT_ROW)
 
 
 cdef inline void _arrange(
