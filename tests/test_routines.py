@@ -8,6 +8,7 @@ import mgrt
 from mgrt.backends import cpu
 from mgrt.backends.cpu import callees, sorting
 from mgrt.backends.cpu.target import Target
+from mgrt.onnx.converters.ordering import top_k
 from mgrt.ops.primitives import routines
 
 rng = np.random.default_rng(0)
@@ -159,6 +160,16 @@ def test_nonzero_at_every_density():
         for density in (0, 0.01, 0.2, 0.6, 1):
             mask = rng.random(length) < density
             np.testing.assert_array_equal(nonzero(mask), np.flatnonzero(mask))
+
+
+@pytest.mark.parametrize("count", [0, 5])
+def test_the_largest_few_of_a_long_row_keep_the_order_of_equals(count):
+    for length in (1001, 2048, 30):
+        largest = mgrt.compile(lambda x: top_k(x, count, axis=0)[1], device="cpu")
+        x = rng.integers(400, size=(length, 3)).astype("f4")
+        x[-1, 0], x[rng.integers(length, size=2), 1], x[:, 2] = 400, np.nan, x[:, 2] % 2
+        expected = np.argsort(-np.nan_to_num(x, nan=np.inf), axis=0, kind="stable")[:count]
+        np.testing.assert_array_equal(largest(x), expected)
 
 
 def test_an_extreme_is_counted_in_row_major_order_whatever_the_layout(device):

@@ -11,9 +11,11 @@ from mgrt import ops
 from mgrt._core.errors import GraphError
 from mgrt.onnx.converters.indexing import numbered
 from mgrt.onnx.registry import Lengths, converter
-from mgrt.ops.arguments import Array, as_axis, at_least
+from mgrt.ops.arguments import Array, Length, as_axis, at_least
 from mgrt.ops.manipulation import narrow
 from mgrt.transforms.loops import scan, while_loop
+
+BLOCK = 32
 
 
 @converter("TopK", since=1, outputs=2)
@@ -24,8 +26,29 @@ def top_k(
     axis, (count,) = as_axis(axis, x.ndim), [k] if isinstance(k, int) else k
     if not (at_least(count, 0) and at_least(x.shape[axis], count)):
         raise GraphError(f"cannot take {count} elements of an axis of size {x.shape[axis]}")
-    indices = narrow(ops.argsort(x, axis=axis, descending=bool(largest)), axis, 0, count)
+    rows = ops.moveaxis(x, axis, -1)
+    length = rows.shape[-1]
+    is_known = isinstance(count, int) and isinstance(length, int)
+    is_few = largest and is_known and length >= 4 * BLOCK * (count + 1)
+    indices = _few_largest(rows, count) if is_few else _first_in_order(rows, count, bool(largest))
+    indices = ops.moveaxis(indices, -1, axis)
     return ops.take_along_axis(x, indices, axis=axis), indices
+
+
+def _first_in_order(rows: Array, count: Length, descending: bool) -> Array:
+    return narrow(ops.argsort(rows, descending=descending), rows.ndim - 1, 0, count)
+
+
+def _few_largest(rows: Array, count: int) -> Array:
+    """They lie in the blocks with the largest maxima, or after the last whole block."""
+    *batch, length = rows.shape
+    whole = length // BLOCK * BLOCK
+    peaks = ops.max(rows[..., :whole].reshape((*batch, length // BLOCK, BLOCK)), axis=-1)
+    chosen = ops.sort(_first_in_order(peaks, count, True))[..., None] * BLOCK + ops.arange(BLOCK)
+    rest = ops.broadcast_to(ops.arange(whole, length), (*batch, length - whole))
+    places = ops.concat([chosen.reshape((*batch, count * BLOCK)), rest], axis=-1)
+    order = _first_in_order(ops.take_along_axis(rows, places), count, True)
+    return ops.take_along_axis(places, order)
 
 
 @converter("Unique", since=11, outputs=4)
