@@ -111,7 +111,7 @@ class Rows:
 
     def scratch(self, dtype: np.dtype) -> Array:
         """An array of the same shape, in which each row is contiguous."""
-        order = [*self.others_in(tuple(range(len(self.dims)))), self.axis]
+        order = sorted(range(len(self.dims)), key=lambda axis: axis == self.axis)
         return Array(Buffer(dtype, product(self.dims)), self.dims, dense_strides(self.dims, order))
 
     def reduce(self, kind: ReductionKind, term: Callable[[Any], Scalar], others: Index) -> Scalar:

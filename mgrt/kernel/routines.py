@@ -11,7 +11,7 @@ import numpy as np
 
 from mgrt._core.sizes import ceil_div, minimum, product
 from mgrt.kernel import Dim, Index, scalar
-from mgrt.kernel.loops import Nest, index_over, variables_in
+from mgrt.kernel.loops import Nest, index_over, typical, variables_in
 from mgrt.kernel.procedures import Array, Body, Position, Procedure, Result, Rows, fill
 from mgrt.kernel.scalar import BOOL, INT32, INT64, ReductionKind, Scalar
 
@@ -291,7 +291,7 @@ def beats(kind: Extreme, new: Scalar, old: Scalar) -> Scalar:
 
 def _locate_among_few(x: Array, rows: Rows, kind: Extreme, others: Index) -> Scalar:
     best, place = x(*rows.at(0, others)), scalar.const(0, INT32)
-    for at in range(1, int(rows.length)):
+    for at in range(1, typical(rows.length)):
         wins = beats(kind, value := x(*rows.at(at, others)), best)
         best, place = scalar.select(wins, value, best), scalar.select(wins, at, place)
     return scalar.convert(place, INT64)

@@ -28,9 +28,15 @@ def top_k(
         raise GraphError(f"cannot take {count} elements of an axis of size {x.shape[axis]}")
     rows = ops.moveaxis(x, axis, -1)
     length = rows.shape[-1]
-    is_known = isinstance(count, int) and isinstance(length, int)
-    is_few = largest and is_known and length >= 4 * BLOCK * (count + 1)
-    indices = _few_largest(rows, count) if is_few else _first_in_order(rows, count, bool(largest))
+    if (
+        largest
+        and isinstance(count, int)
+        and isinstance(length, int)
+        and length // BLOCK > 4 * count
+    ):
+        indices = _few_largest(rows, count)
+    else:
+        indices = _first_in_order(rows, count, bool(largest))
     indices = ops.moveaxis(indices, -1, axis)
     return ops.take_along_axis(x, indices, axis=axis), indices
 
