@@ -96,8 +96,9 @@ def choose(product: Product, processors: int) -> Shape:
         if groups <= shape.groups * processors * 1.1:
             return shape
     # Fewer blocks that keep their weights are better than several waves that each load them.
-    blocks = ceil(groups / shape.groups / ceil(rows / shape.height))
-    passes = ceil(rows / shape.height / max(processors // blocks, 1))
+    row_tiles = ceil(rows / shape.height)
+    at_once = processors * shape.groups // ceil(groups / row_tiles)
+    passes = ceil(row_tiles / max(at_once, 1))
     return shape._replace(passes=min(passes, MOST_PASSES))
 
 
