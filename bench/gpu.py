@@ -1,15 +1,13 @@
 """Race mgrt on a GPU against torch.compile replayed in a hand-captured CUDA graph.
 
-Each piece of work has a process. They all compile at once, and are then timed one after another.
+The networks' peers are tuned: max-autotune, frozen weights and channels-last.
 """
 
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -23,6 +21,7 @@ from rich.console import Console
 
 import mgrt
 from bench import gpu_networks
+from bench.gpu_processes import run_apart
 from bench.models import BENCHMARKS
 from bench.peers import onnxruntime_model
 from bench.training import mlp_loss, normal
@@ -94,8 +93,7 @@ def torch_contestants(
 ) -> tuple[Contestant, Contestant]:
     """On fixed device buffers, and from NumPy to NumPy through pinned ones."""
     torch.backends.cudnn.benchmark = True
-    mode = "max-autotune-no-cudagraphs" if tuned else None
-    compiled = torch.compile(function, fullgraph=True, dynamic=False, mode=mode)
+    compiled = gpu_networks.torch_compile(function, tuned)
     pinned_inputs = [torch.from_numpy(array).pin_memory() for array in arrays]
     inputs = [tensor.cuda() for tensor in pinned_inputs]
 
@@ -165,6 +163,20 @@ def array_program(program: ArrayProgram, options: argparse.Namespace) -> list[Ra
     return both_ways(program.in_mgrt(DEVICE), peer, program.function(np)(*program.inputs()))
 
 
+def half_product(options: argparse.Namespace) -> list[Race]:
+    rng = np.random.default_rng(0)
+    a, b = (normal(rng, (4096, 4096), 1 / 8).astype(np.float16) for _ in range(2))
+    ours = Contestant(mgrt.compile(mgrt.matmul, device=DEVICE), (a, b))
+    expected = a.astype(np.float32) @ b.astype(np.float32)
+    return both_ways(ours, lambda x, y: x @ y, expected, HALF_TOLERANCE)
+
+
+def long_row(ours: Any, peer: Any, reference: Any, options: argparse.Namespace) -> list[Race]:
+    x = np.random.default_rng(0).random(1 << 22, np.float32)
+    contestant = Contestant(mgrt.compile(ours, device=DEVICE), (x,))
+    return both_ways(contestant, peer, reference(x.astype(np.float64)))
+
+
 def onnx_answer(path: Path, inputs: tuple[np.ndarray, ...]) -> Any:
     reference = onnxruntime_model(path, inputs, threads=1)
     return reference.function(*reference.arguments)
@@ -191,7 +203,7 @@ def resnet(batch: int, options: argparse.Namespace) -> list[Race]:
     expected = gpu_networks.torch_resnet18(torch.float32, "cpu")(images).numpy()
     ours = Contestant(mgrt.compile(gpu_networks.mgrt_resnet18(), device=DEVICE), (images,))
     peer = gpu_networks.torch_resnet18(torch.float16, "cuda")
-    return both_ways(ours, peer, expected, HALF_TOLERANCE, options.tuned and batch == 1)
+    return both_ways(ours, peer, expected, HALF_TOLERANCE, options.tuned)
 
 
 def decoding(options: argparse.Namespace) -> list[Race]:
@@ -247,7 +259,10 @@ def eager_add(options: argparse.Namespace) -> list[Race]:
 
 WORK: dict[str, Callable[[argparse.Namespace], list[Race]]] = {
     **{program.name: partial(array_program, program) for program in programs()},
-    **{name: partial(model_without_peer, name) for name in ("silero-vad", "ocr-cls")},
+    "matmul-4096, float16": half_product,
+    "sort, 4 Mi": partial(long_row, mgrt.sort, lambda x: x.sort(stable=True)[0], np.sort),
+    "cumsum, 4 Mi": partial(long_row, mgrt.cumulative_sum, lambda x: x.cumsum(0), np.cumsum),
+    **{name: partial(model_without_peer, name) for name in MODELS if "minilm" not in name},
     "minilm-16": partial(minilm, "minilm-16", torch.float32),
     "minilm-128": partial(minilm, "minilm-128", torch.float32),
     "minilm-128, float16": partial(minilm, "minilm-128", torch.float16),
@@ -272,20 +287,16 @@ def checked_error(each: Race) -> float:
     return errors[OURS]
 
 
-def measure(name: str, options: argparse.Namespace, ready: Any, turn: Any) -> dict[str, Comparison]:
-    """A row for each table. Nothing is timed until every process has passed the barrier."""
-    try:
-        torch.set_grad_enabled(False)
-        torch.set_num_threads(1)
-        races = WORK[name](options)
-        errors = [checked_error(each) for each in races]
-    finally:
-        ready.wait()
-    with turn:
-        return {
-            each.table: Comparison(name, race(each.contestants, SCHEDULE), error)
-            for each, error in zip(races, errors, strict=True)
-        }
+def prepare(name: str, options: argparse.Namespace) -> Callable[[], dict[str, Comparison]]:
+    """Compiles and checks. The function that it gives times a row for each table."""
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)
+    races = WORK[name](options)
+    errors = [checked_error(each) for each in races]
+    return lambda: {
+        each.table: Comparison(name, race(each.contestants, SCHEDULE), error)
+        for each, error in zip(races, errors, strict=True)
+    }
 
 
 def main() -> int:
@@ -293,7 +304,10 @@ def main() -> int:
     parser.add_argument("only", nargs="*", help="run only the work whose name has one of these")
     parser.add_argument("--minilm", type=Path, metavar="FILE", help="use this copy of MiniLM")
     parser.add_argument(
-        "--untuned", dest="tuned", action="store_false", help="no max-autotune for the networks"
+        "--untuned", dest="tuned", action="store_false", help="do not tune the networks' peers"
+    )
+    parser.add_argument(
+        "--patience", type=float, metavar="SECONDS", help="leave out what compiles for longer"
     )
     options = parser.parse_args()
     names = [name for name in WORK if any(part in name for part in options.only or [""])]
@@ -302,15 +316,12 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("this needs a GPU, and a build of PyTorch that can use it")
 
-    rows, context = [], multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
-        shared = options, manager.Barrier(len(names)), manager.Lock()
-        jobs = {name: pool.submit(measure, name, *shared) for name in names}
-        for name, job in jobs.items():
-            if error := job.exception():
-                print(f"{name} failed: {error!r}", file=sys.stderr)
-            else:
-                rows.append(job.result())
+    rows, work = [], {name: partial(prepare, name, options) for name in names}
+    for name, result in run_apart(work, options.patience):
+        if isinstance(result, Exception):
+            print(f"{name} failed: {result}", file=sys.stderr)
+        else:
+            rows.append(result)
     console = Console(width=None if sys.stdout.isatty() else 120)
     for table in (ON_DEVICE, ROUND_TRIP, HOST_COST):
         if found := [row[table] for row in rows if table in row]:

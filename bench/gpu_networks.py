@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,19 @@ import mgrt
 
 Function = Callable[..., Any]
 MINILM_HEADS = 12
+
+
+def torch_compile(function: Function, tuned: bool) -> Function:
+    """Tuning adds max-autotune, and folds the `frozen` weights into the code."""
+    # Dynamo reads this setting too, so it cannot be among the compiler's options.
+    import_module("torch._inductor.config").freezing = tuned
+    mode = "max-autotune-no-cudagraphs" if tuned else None
+    return torch.compile(function, fullgraph=True, dynamic=False, mode=mode)
+
+
+def frozen(tensor: torch.Tensor) -> torch.Tensor:
+    """Only a Parameter can be frozen; a plain tensor stays an input of the compiled code."""
+    return torch.nn.Parameter(tensor, requires_grad=False)
 
 
 def in_float16(path: Path) -> bytes:
@@ -42,11 +56,11 @@ def torch_minilm(path: Path, dtype: torch.dtype, device: str) -> Function:
     """The encoder with a file's weights, one product for Q, K and V, and fused attention."""
     graph = onnx.load(path).graph
     named = {
-        tensor.name: torch.tensor(numpy_helper.to_array(tensor), device=device).to(dtype)
+        tensor.name: frozen(torch.tensor(numpy_helper.to_array(tensor), device=device).to(dtype))
         for tensor in graph.initializer
     }
     products = (node.input[1] for node in graph.node if node.op_type == "MatMul")
-    matrices = [named[name].T.contiguous() for name in products if name in named]
+    matrices = [frozen(named[name].T.contiguous()) for name in products if name in named]
 
     def norm(prefix: str) -> list[torch.Tensor]:
         return [named[f"{prefix}.LayerNorm.{part}"] for part in ("weight", "bias")]
@@ -54,7 +68,7 @@ def torch_minilm(path: Path, dtype: torch.dtype, device: str) -> Function:
     def layer(number: int) -> Function:
         prefix, own = f"encoder.layer.{number}", matrices[6 * number : 6 * number + 6]
         biases = [named[f"{prefix}.attention.self.{n}.bias"] for n in ("query", "key", "value")]
-        project = torch.cat(own[:3]), torch.cat(biases)
+        project = frozen(torch.cat(own[:3])), frozen(torch.cat(biases))
         names = ("attention.output", "intermediate", "output")
         mix, up, down = (
             (w, named[f"{prefix}.{n}.dense.bias"]) for w, n in zip(own[3:], names, strict=True)
@@ -129,7 +143,8 @@ def torch_resnet18(dtype: torch.dtype, device: str) -> Function:
         tensor = torch.as_tensor(array, dtype=dtype, device=device)
         return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
-    classify = resnet18(functional.conv2d, functional.max_pool2d, functional.relu, convert)
+    operators = functional.conv2d, functional.max_pool2d, functional.relu
+    classify = resnet18(*operators, lambda array: frozen(convert(array)))
     return lambda images: classify(convert(images))
 
 
@@ -188,7 +203,7 @@ def mgrt_decoder(device: str) -> Function:
 def torch_decoder(device: str) -> Function:
     """The same with the position in an array and a mask, as a captured graph has fixed shapes."""
     convert = partial(torch.tensor, device=device)
-    model = Decoder(torch, functional, convert, convert)
+    model = Decoder(torch, functional, lambda array: frozen(convert(array)), convert)
 
     def step(word: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         mask = torch.arange(model.CONTEXT, device=position.device)[None] <= position
