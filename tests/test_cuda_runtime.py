@@ -297,3 +297,16 @@ def test_nvrtc_compiles_with_our_options_and_never_from_the_drivers_cache(calls)
             print(nvrtc.compile_cubin(source, 90, {}) != plain, standin.count("export table"))
     """
     assert in_new_process(script) == "True 0\n"
+
+
+def test_the_cache_of_device_memory_is_bounded(calls):
+    standin.set_capacity(0, 256 << 20)
+    try:
+        node = mgrt.CompNode("gpu0:41")
+    finally:
+        standin.set_capacity(0, 4 << 30)
+    for nbytes, count in [(3 << 20, 25), (10 << 20, 8)]:
+        tensors = [mgrt.empty(nbytes, dtype=np.uint8, device=node) for _ in range(count)]
+        del tensors
+        assert 0 < node.memory_stats()["reserved_bytes"] <= 64 << 20
+        node.empty_cache()

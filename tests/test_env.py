@@ -4,6 +4,7 @@ import io
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import distributions
 from types import SimpleNamespace
 
 import numpy as np
@@ -36,6 +37,18 @@ def test_unknown_and_read_only_names_are_refused():
         env.max_thread = 1
     with pytest.raises(AttributeError, match="read-only"):
         env.cpu_only = True
+
+
+def test_threads_override_different_settings_at_once():
+    def flip(name):
+        before = getattr(env, name)
+        for _ in range(500):
+            with env.override(**{name: not before}):
+                assert getattr(env, name) is not before
+        return getattr(env, name) is before
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(flip, ["helpers", "tf32", "memory_reuse", "precision_boost"]))
 
 
 def test_variables_set_flags_and_thread_counts():
@@ -126,17 +139,23 @@ def test_denormals_are_flushed_only_in_kernels_and_only_on_request(node):
 
 
 @pytest.mark.parametrize("dtype", [mgrt.float16, mgrt.bfloat16])
-def test_precision_boost_gives_float32(dtype):
-    x = mgrt.asarray(np.full((2, 2), 300, dtype))
+def test_precision_boost_gives_float32(dtype, node):
+    x = mgrt.asarray(np.full((2, 2), 300, dtype), device=node)
     with env.override(precision_boost=True):
         results = [x * x, x @ x, mgrt.sum(x), -x[:0], mgrt.compile(lambda x: x * x)(x)]
     assert {result.dtype for result in results} == {mgrt.float32}
     assert float(results[0][0, 0]) == 90000 and (x * x).dtype == dtype
 
 
-def test_without_memory_reuse_the_arena_is_larger():
+def test_default_float_reaches_every_node(node):
+    with env.override(default_float="float64"):
+        assert mgrt.ones(2, device=node).numpy().dtype == np.float64
+    assert mgrt.ones(2, device=node).numpy().dtype == np.float32
+
+
+def test_without_memory_reuse_the_arena_is_larger(node):
     def arena():
-        function = mgrt.compile(lambda x: x @ x @ x @ x @ x)
+        function = mgrt.compile(lambda x: x @ x @ x @ x @ x, device=node)
         return function.executable(np.eye(16, dtype=np.float32)).memory_plan().nbytes
 
     with env.override(memory_reuse=False):
@@ -144,11 +163,12 @@ def test_without_memory_reuse_the_arena_is_larger():
     assert wasteful > arena()
 
 
-def test_the_dump_folder_gets_the_graph_and_the_source(tmp_path):
+def test_the_dump_folder_gets_the_graph_and_the_source(node, tmp_path):
     with env.override(dump_dir=tmp_path / "dump"):
-        mgrt.compile(lambda x: mgrt.tanh(x))(TABLE)
+        mgrt.compile(lambda x: mgrt.tanh(x), device=node)(TABLE)
     texts = [path.read_text() for path in (tmp_path / "dump").iterdir()]
-    assert any("tanh" in text for text in texts) and any("define " in text for text in texts)
+    kernel = "define " if node.addressable else "__global__"
+    assert any("tanh" in text for text in texts) and any(kernel in text for text in texts)
 
 
 # The machine
@@ -190,9 +210,28 @@ def test_forking_after_cuda_started_follows_the_policy():
     assert run_script(script, cuda=True).stdout.split() == ["0", "1", "refused"]
 
 
-def test_info_shows_every_setting(capsys):
-    assert main(["info"]) == 0
+@needs_cuda
+def test_the_blas_version_is_that_of_the_installed_library():
+    open_node("gpu0")
+    wheel = next(distributions(name="nvidia-cublas"), None) or pytest.skip("it is not installed")
+    assert wheel.version.startswith("{}.{}.{}.".format(*env.blas_version))
+
+
+@needs_cuda
+def test_a_handle_outlives_its_node():
+    script = """
+        handle = mgrt.CompNode("gpu0").handle
+        address = handle.blas
+        mgrt.finalize()
+        assert handle.blas == address and mgrt.CompNode("gpu0").handle is not handle
+    """
+    assert run_script(script, cuda=True).stderr == ""
+
+
+def test_info_shows_every_setting(node, capsys):
+    assert main(["info", "--device", node.name]) == 0
     shown = capsys.readouterr().out
+    assert f"{node} live_bytes" in shown and (node.addressable or "compute capability" in shown)
     for name in (*SETTINGS, "blas_version", "debug_build", "host limit", "engine session"):
         assert name in shown
 
@@ -281,6 +320,24 @@ def test_printing_is_in_order_and_does_not_wait(name, tmp_path):
     session.device.close(force=True)
     assert (tmp_path / "log").read_text() == "x = [1 1]\nx = [2 2]\nx = [4 4]\n"
     assert threading.current_thread() not in writers
+
+
+@pytest.mark.parametrize("name", QUEUES)
+def test_a_graph_prints_without_stalling_its_node(name, capsys):
+    @mgrt.compile
+    def double(x):
+        mgrt.debug.print("x = {}", x)
+        return x + x
+
+    node = open_node(name)
+    x = double(double(mgrt.asarray(np.ones(2, int), device=node)))
+    mgrt.debug.flush()
+    with stalled(node):
+        double(double(x))
+        is_still_queued = not node.record_event().query()
+    mgrt.debug.flush()
+    assert is_still_queued
+    assert capsys.readouterr().out == "".join(f"x = [{n} {n}]\n" for n in (1, 2, 4, 8))
 
 
 def test_a_failed_print_is_raised_by_the_drain():
