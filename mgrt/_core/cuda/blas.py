@@ -15,7 +15,7 @@ from mgrt._core.errors import DeviceError
 from mgrt._core.handle import Handle
 from mgrt._core.sizes import Expr, minimum, substitute
 
-Dim = int | Expr
+Dim = Any  # an int, or an Expr until a run's sizes are known
 
 # Below these, a generated kernel is faster, as it overlaps its neighbours.
 LEAST_SIDE, LEAST_DEPTH, LEAST_TERMS = 256, 64, 1 << 27
@@ -79,7 +79,7 @@ class Matmul(NamedTuple):
     addends: tuple[Matrix, ...]
 
     @property
-    def workspace_bytes(self) -> Any:
+    def workspace_bytes(self) -> Dim:
         """Room for the parts of a split sum. None is needed where the library is not used."""
         tiles = (self.rows // LEAST_SIDE) * (self.columns // LEAST_SIDE)
         return minimum(tiles * TILE_WORKSPACE, MOST_WORKSPACE)
@@ -116,7 +116,7 @@ class _Layout(NamedTuple):
     is_transposed: bool
 
 
-def _layout(matrix: Any, rows: int, columns: int) -> _Layout | None:
+def _layout(matrix: Matrix, rows: int, columns: int) -> _Layout | None:
     if matrix.row_step == 1:
         found = _Layout(rows, columns, matrix.column_step, matrix.batch_step, False)
     elif matrix.column_step == 1:
@@ -138,7 +138,7 @@ class Gemm(NamedTuple):
     def addresses(self, arguments: Sequence[int]) -> list[int]:
         dtypes = [self.matmul.operand_dtype] * 2 + [self.matmul.result_dtype] * 3
         return [
-            arguments[matrix.argument] + int(matrix.start) * dtype.itemsize
+            arguments[matrix.argument] + matrix.start * dtype.itemsize
             for matrix, dtype in zip(self.matrices, dtypes, strict=False)
         ]
 
@@ -147,7 +147,7 @@ def as_gemm(given: Matmul) -> Gemm | None:
     """A product with known sizes as the library takes it, if it can and if that pays."""
     if not may_pay(given.operand_dtype, *given[2:6]):
         return None
-    matmul: Any = given if given.result.row_step == 1 else given.transposed()
+    matmul = given if given.result.row_step == 1 else given.transposed()
     biases = [addend for addend in matmul.addends if addend[2:] == (0, 1, 0)][:1]
     others = list(matmul.addends)
     for bias in biases:
@@ -257,7 +257,7 @@ class Caller:
     def _choose(self, gemm: Gemm, alignments: tuple[int, ...]) -> _Choice | None:
         dtypes = [gemm.matmul.operand_dtype] * 2 + [gemm.matmul.result_dtype] * 2
         layouts = [
-            _describe_layout(layout, dtype, int(gemm.matmul.batch))
+            _describe_layout(layout, dtype, gemm.matmul.batch)
             for layout, dtype in zip(gemm.layouts, dtypes, strict=True)
         ]
         wishes: dict[int, Any] = {

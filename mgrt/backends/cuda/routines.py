@@ -70,12 +70,13 @@ def _merge(
 
     with code.repeat_while(start < end):
         with code.when(scalar.not_equal(start, own)):
-            code.let(rank, rank + bisect(code, scalar.minimum(end - start, run), is_before))
+            (before,) = bisect(code, scalar.minimum(end - start, run), is_before)
+            code.let(rank, rank + before)
         code.let(start, start + run)
 
     entry = [*(array(*rows.at(place)) for array in source), scalar.index(place)]
     written: list[Array] = []
-    for arrays, slack in [(final, merged - rows.length), (target, rows.length - merged - 1)]:
+    for arrays, slack in ((final, merged - rows.length), (target, rows.length - merged - 1)):
         if not nonnegative(-1 - slack):
             with code.when(scalar.inside([slack])):
                 for array, value in zip(arrays, entry, strict=False):
