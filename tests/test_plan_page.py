@@ -3,12 +3,11 @@
 import html
 import json
 import re
-import shutil
-import subprocess
 
 import numpy as np
 import onnx
 import pytest
+from browser import opened
 from onnx_models import floats, parse
 
 import mgrt
@@ -63,17 +62,9 @@ def test_the_command(tmp_path, monkeypatch, capsys, name):
 
 def rendered(page):
     """The page's elements after its script has run, without that script."""
-    browser = shutil.which("chromium") or shutil.which("google-chrome")
-    if browser is None:
-        pytest.skip("Chromium is not installed")
-    # Its sandbox does not start for root, as which containers run. The page is our own.
-    options = ["--headless", "--no-sandbox", "--disable-background-networking", "--dump-dom"]
-    options += ["--enable-logging=stderr", f"--user-data-dir={page.parent / 'profile'}"]
-    done = subprocess.run(
-        [browser, *options, page.as_uri()], capture_output=True, text=True, check=True, timeout=120
-    )
-    assert "CONSOLE" not in done.stderr
-    return re.sub(r"<script.*?</script>|<template.*?</template>", "", done.stdout, flags=re.DOTALL)
+    with opened(page) as browser:
+        elements = browser.evaluate("document.documentElement.outerHTML")
+    return re.sub(r"<script.*?</script>|<template.*?</template>", "", elements, flags=re.DOTALL)
 
 
 @pytest.mark.full
@@ -90,3 +81,79 @@ def test_a_browser_shows_names_as_text(tmp_path):
 def test_a_browser_shows_an_empty_plan(tmp_path):
     plan = mgrt.compile(lambda x: x + 1).executable(floats(3)).memory_plan()
     assert "<b>0 B</b>" in rendered(mgrt.write_plan(plan, tmp_path / "plan.html")[0])
+
+
+@pytest.fixture
+def drawn(tmp_path):
+    """The page for a chain of tagged layers, in a browser, and its one arena as in the JSON."""
+    graph = mgrt.Graph()
+    x = graph.input("x", (64, 32), np.float32)
+    for layer, width in enumerate((64, 128, 96, 48, 80, 32)):
+        with graph.tracker(f"Layer {layer}"):
+            x = mgrt.tanh(x @ floats(x.shape[1], width))
+    page, data = mgrt.write_plan(graph.compile([x]).memory_plan(), tmp_path / "plan.html")
+    with opened(page) as browser:
+        yield browser, json.loads(data.read_text())["arenas"][0]
+
+
+def spot(browser, across, up):
+    """The point of the drawing that is these fractions of the way along its axes."""
+    box = browser.evaluate("document.querySelector('canvas').getBoundingClientRect().toJSON()")
+    margin = browser.evaluate("MARGIN")
+    left, right = box["left"] + margin["left"], box["right"] - margin["right"]
+    top, bottom = box["top"] + margin["top"], box["bottom"] - margin["bottom"]
+    return left + across * (right - left), bottom + up * (top - bottom)
+
+
+def tip_at(browser, point):
+    browser.mouse("Moved", *point)
+    return browser.evaluate("tip.hidden ? null : tip.textContent")
+
+
+def drawing(browser):
+    browser.mouse("Moved", 1, 1)
+    return browser.evaluate("document.querySelector('canvas').toDataURL()")
+
+
+@pytest.mark.full
+def test_hovering_names_the_buffer_under_the_pointer(drawn):
+    browser, arena = drawn
+    for buffer in arena["buffers"]:
+        middle = (buffer["offset"] + buffer["nbytes"] / 2) / arena["nbytes"]
+        lines = tip_at(browser, spot(browser, (buffer["last"] + 0.5) / 6, middle)).split("\n")
+        assert lines[:2] == [buffer["operator"]["name"], *buffer["operator"]["trackers"]]
+        assert lines[-1] == buffer["operator"]["location"]
+    assert tip_at(browser, spot(browser, 0.5 / 6, 1.03)).endswith("\n16 KiB in use")
+    assert tip_at(browser, (1, 1)) is None
+
+
+@pytest.mark.full
+def test_dragging_zooms_in_and_a_double_click_zooms_out(drawn):
+    browser, _ = drawn
+
+    def steps_shown():
+        return [tip_at(browser, spot(browser, end, 1.03))[:6] for end in (0.01, 0.99)]
+
+    whole = drawing(browser)
+    browser.drag(spot(browser, 3.5 / 6, 0.5), spot(browser, 1.5 / 6, 0.5))
+    assert steps_shown() == ["step 1", "step 3"]
+    assert drawing(browser) != whole
+    browser.drag(spot(browser, 0.5, 0.5), spot(browser, 1.03, 0.5))  # past the drawing's edge
+    assert steps_shown() == ["step 2", "step 3"]
+    browser.drag(*[spot(browser, 0.5, 0.5)] * 2, clicks=2)
+    assert steps_shown() == ["step 0", "step 5"]
+    assert drawing(browser) == whole
+
+
+@pytest.mark.full
+def test_searching_filters_the_table_and_dims_the_drawing(drawn):
+    browser, _ = drawn
+    tags = "[...document.querySelectorAll('td:nth-child(2)')].map(cell => cell.textContent)"
+    whole = drawing(browser)
+    assert browser.evaluate(tags) == [f"Layer {layer}" for layer in (1, 2, 4, 0, 3)]
+    browser.evaluate("document.querySelector('input').focus()")
+    browser.call("Input.insertText", text="lAYER 2")
+    assert browser.evaluate(tags) == ["Layer 2"]
+    assert drawing(browser) != whole
+    browser.call("Input.insertText", text="(")
+    assert browser.evaluate(tags) == []
