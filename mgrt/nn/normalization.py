@@ -10,19 +10,19 @@ from mgrt._core.primitive import Composite
 from mgrt._core.var import Var
 from mgrt.nn.precision import narrowed, to_working_float
 from mgrt.ops import statistics
-from mgrt.ops.arguments import Array, ArrayLike, Axes, as_array, at_least, fused, same_size
+from mgrt.ops.arguments import Array, ArrayLike, Axes, as_array, fused, same_size
 from mgrt.ops.dtypes import astype, widened
 from mgrt.ops.manipulation import reshape
 from mgrt.ops.primitives.elementwise import exp, log1p, maximum, reciprocal, sqrt, square, where
+from mgrt.ops.primitives.reductions import reduce
 from mgrt.ops.statistics import mean, sorted_axes
 
 
 def _below_largest(x: Var, axes: tuple[int, ...]) -> Array:
     """`x` shifted so that its exponentials cannot overflow."""
     wide = to_working_float(x)
-    if not all(at_least(x.shape[axis], 1) for axis in axes):
-        return wide
-    return wide - statistics.max(wide, axis=axes, keepdims=True)
+    shifted: Array = wide - reduce.apply((wide,), ("max", axes, True, wide.dtype, True))
+    return shifted
 
 
 def _softmax(x: Var, axes: tuple[int, ...]) -> Array:

@@ -19,7 +19,8 @@ from mgrt.ops.primitives.elementwise import where
 from mgrt.ops.primitives.rules import Inferred
 from mgrt.ops.primitives.views import broadcast, reshape
 
-# reduce(x; kind, axes, keepdims, dtype): x is cast to dtype first. The axes are sorted.
+# reduce(x; kind, axes, keepdims, dtype, may_be_empty): x is cast to dtype first. The axes are
+# sorted. With `may_be_empty`, the extreme of no elements is some number rather than an error.
 
 
 def _infer_reduce(
@@ -29,8 +30,9 @@ def _infer_reduce(
     axes: tuple[int, ...],
     keepdims: bool,
     dtype: np.dtype,
+    may_be_empty: bool = False,
 ) -> Inferred:
-    needs_elements = kind in ("max", "min") and dtype != scalar.BOOL
+    needs_elements = kind in ("max", "min") and dtype != scalar.BOOL and not may_be_empty
     if needs_elements and not sizes.require(product(x.dims[axis] for axis in axes) - 1):
         raise GraphError(f"the {kind} over axes {axes} of the shape {x.dims} has no elements")
     kept = ((1 if axis in axes else dim, axis) for axis, dim in enumerate(x.dims))
@@ -44,6 +46,7 @@ def _reduce_body(
     axes: tuple[int, ...],
     keepdims: bool,
     dtype: np.dtype,
+    may_be_empty: bool = False,
 ) -> Scalar:
     inner, variables = site.axes("r", [x.dims[axis] for axis in axes])
     outer = [at for axis, at in enumerate(site.index) if not (keepdims and axis in axes)]
@@ -61,6 +64,7 @@ def _reduce_vjp(
     axes: tuple[int, ...],
     keepdims: bool,
     dtype: np.dtype,
+    may_be_empty: bool = False,
 ) -> Any:
     def over_axes(kind: ReductionKind, terms: Var, dtype: np.dtype = dtype) -> Any:
         return reduce.apply((terms,), (kind, axes, True, dtype))

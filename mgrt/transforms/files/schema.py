@@ -57,7 +57,7 @@ def _suits(op: Operator) -> bool:
     return all(
         _is_a(given.get(each.name, ()), tuple[each.annotation, ...])  # type: ignore[name-defined]
         if each.kind is each.VAR_POSITIONAL
-        else _is_a(given[each.name], each.annotation)
+        else _is_a(given.get(each.name, each.default), each.annotation)
         for each in list(signature.parameters.values())[1:]
     )
 
