@@ -132,8 +132,7 @@ TESTED_ELSEWHERE = {
     # Gradients, control flow, dynamic sizes and the runtime's operators have tests of their own.
     *("alias", "fold", "stop_gradient", "unfold"),
     *("collective", "define_size", "host_call", "parameter", "repeat", "scan", "transfer"),
-    "recalled",
-    "unsigned_bits",
+    *("recalled", "stretch", "unsigned_bits"),
 }
 
 

@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 
 import mgrt
+from mgrt.compiler import speculation
 
 
-@pytest.fixture(params=["eager", "compiled"])
-def prepare(request):
-    return mgrt.compile if request.param == "compiled" else lambda function: function
+@pytest.fixture(params=["eager", "branching", "selecting"])
+def prepare(request, monkeypatch):
+    if request.param == "branching":  # these arrays are so small that they would be selected
+        monkeypatch.setattr(speculation, "MAX_VECTORS", -1)
+    return mgrt.compile if request.param != "eager" else lambda function: function
 
 
 def test_nested_branches_with_nested_results(prepare, device):
@@ -163,3 +166,29 @@ def leak(x):
 def test_misuse(function, message):
     with pytest.raises(mgrt.GraphError, match=message):
         mgrt.compile(function)(np.ones(2))
+
+
+def is_predicated(function, *arguments, **options):
+    program = mgrt.compile(function, **options).executable(*arguments).memory_plan().program
+    return any(step.predicated for step in program.steps)
+
+
+def test_only_tiny_harmless_branches_become_selects():
+    def rectify(x):
+        return mgrt.cond(x[0] > 0, mgrt.tanh, mgrt.log, x)
+
+    small, at = np.ones(16, np.float32), np.int64([99])
+    assert not is_predicated(rectify, small)
+    assert is_predicated(rectify, small, opt_level=1)
+    assert is_predicated(rectify, np.ones(1000, np.float32))
+    assert is_predicated(
+        lambda x, at: mgrt.cond(at[0] < 16, lambda: x[at], lambda: x[:1]), small, at
+    )
+
+
+def test_a_selected_branch_lets_no_nan_through_to_values_or_gradients(device):
+    def root(x):
+        return mgrt.cond(x > 0, mgrt.sqrt, lambda x: x * 3, x)
+
+    function = mgrt.compile(mgrt.value_and_grad(root), device=device)
+    assert [function(np.float32(x)) for x in (-1, 4)] == [(-3, 3), (2, 0.25)]

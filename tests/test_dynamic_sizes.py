@@ -64,8 +64,8 @@ def test_dynamic_sizes_in_and_around_loops(device):
 def test_what_was_assumed_of_a_size_is_checked_before_it_matters(device):
     add = mgrt.compile(lambda x: x[x > 0] + x[x < 0], device=device)
     assert add(np.array([1, -3, 2, -5])).tolist() == [-2, -3]
-    with pytest.raises(mgrt.GraphError, match=r"add: needs .*test_dynamic_sizes") as caught:
-        add(np.array([1, 3, 2, -5]))
+    with pytest.raises(mgrt.GraphError, match=r"add: needs .* be 1 .*test_dynamic") as caught:
+        add(np.array([1, 3, 2, -5, -6]))
     assert caught.value.operator.primitive.name == "add"
     third = mgrt.compile(lambda x: x[x > 0][2], device=device)
     assert third(np.array([1, 2, 3])) == 3
@@ -97,3 +97,70 @@ def test_an_explicit_graph_needs_only_the_sizes_that_it_uses():
     executable = graph.compile([ones])
     assert [port.name for port in executable.inputs] == ["x"]
     assert executable(np.array([3, 0, 1]))[0].tolist() == [1, 1]
+
+
+def assigned(xp, a, b, x):
+    target = x * 0
+    target[:] = a
+    return target
+
+
+BROADCASTS = {
+    "against a known size": lambda xp, a, b, x: a * x,
+    "against another": lambda xp, a, b, x: xp.where(a > 1, b, a) * a - b,
+    "against its own first": lambda xp, a, b, x: a - a[:1],
+    "on an outer axis": lambda xp, a, b, x: (a[:, None] + x) @ x * b,
+    "broadcast_to": lambda xp, a, b, x: xp.broadcast_to(a, (2, 4)) + 1,
+    "broadcast_arrays": lambda xp, a, b, x: xp.stack(xp.broadcast_arrays(a, b)),
+    "assignment": assigned,
+}
+# The positive and the negative elements: every pair of counts that matters.
+SIGNED = [[1, 2, 3, 4], [5, 0, 0, 0], [2, -1, -2, -3], [1, 2, 3, -4], [1, 2, -3, -4], [3, -2, 0, 0]]
+
+
+@pytest.mark.parametrize("name", BROADCASTS)
+def test_a_dynamic_size_broadcasts_exactly_when_it_does_in_numpy(name, device):
+    def function(xp, x):
+        return BROADCASTS[name](xp, x[x > 0], x[x < 0], x)
+
+    compiled = mgrt.compile(lambda x: function(mgrt, x), device=device)
+    for x in np.float32([*SIGNED, [0, 0, 0, 0], [-1, 0, 0, 0]]):
+        try:
+            expected = function(np, x)
+        except ValueError:
+            with pytest.raises(mgrt.GraphError, match="needs"):
+                compiled(x)
+        else:
+            np.testing.assert_array_equal(compiled(x), expected, strict=True)
+
+
+def test_gradients_are_summed_over_a_dynamic_size_that_broadcast(device):
+    gradient = mgrt.compile(mgrt.grad(lambda x: (x[x > 0] * x[x < 0]).sum()), device=device)
+    for x, expected in [
+        ([2, -1, -2, -3], [-6, 2, 2, 2]),
+        ([1, 2, -3, -4], [-3, -4, 1, 2]),
+        ([5, 0, 0, 0], [0, 0, 0, 0]),
+    ]:
+        assert gradient(np.float32(x)).tolist() == expected
+
+
+def test_a_dynamic_broadcast_survives_replay_and_saving(tmp_path):
+    graph = mgrt.Graph()
+    x, y = graph.input("x", ("n",), mgrt.float32), graph.input("y", ("m",), mgrt.float32)
+    executable = graph.compile([x[x > 0] + y])
+    executable.save(tmp_path / "sum.safetensors")
+    for run in (executable, mgrt.load(tmp_path / "sum.safetensors")):
+        assert run(np.float32([1, -1]), np.float32([1, 2, 3]))[0].tolist() == [2, 3, 4]
+        assert run(np.float32([1, 2]), np.float32([5]))[0].tolist() == [6, 7]
+
+
+@pytest.mark.parametrize("softmax", [mgrt.nn.softmax, mgrt.nn.log_softmax])
+def test_softmax_over_an_axis_that_turns_out_empty(softmax, device):
+    masked = mgrt.compile(lambda x: softmax(x[:, x[0] > 0]), device=device)
+    graph = mgrt.Graph()
+    declared = graph.compile([softmax(graph.input("x", (2, "n"), mgrt.float32, device))])
+    for count in (3, 0):
+        x = np.float32([[1, 2, 3], [4, 6, 8]]) * (count > 0)
+        expected = softmax(mgrt.asarray(x[:, :count])).numpy()
+        np.testing.assert_allclose(masked(x), expected, rtol=1e-6, strict=True)
+        np.testing.assert_allclose(declared(x[:, :count])[0], expected, rtol=1e-6, strict=True)

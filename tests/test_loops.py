@@ -275,3 +275,13 @@ def test_random_control_flow_does_the_same_compiled(device, seed):
         xs = [mgrt.asarray(rng.integers(0, 101, 5), device=device) for _ in range(4)]
         results.append(values(*map(function, xs), state))
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_long_scan_keeps_its_place_between_the_looks_for_signals(reverse):
+    xs = np.arange(5000)
+    total, sums = mgrt.compile(
+        lambda xs: mgrt.scan(lambda carry, x: (carry + x,) * 2, 0, xs, reverse=reverse)
+    )(xs)
+    order = slice(None, None, -1 if reverse else 1)
+    assert (total, sums.tolist()) == (xs.sum(), xs[order].cumsum()[order].tolist())

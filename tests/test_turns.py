@@ -7,6 +7,7 @@ import numpy as np
 from queues import run_script
 
 import mgrt
+from mgrt._core.forking import compiler_lock
 
 X = np.float32([1, 2, 3])
 
@@ -48,3 +49,22 @@ def test_a_child_can_compile_what_another_thread_was_tracing_at_the_fork():
         gate.wait()
         assert os.waitpid(child, 0)[1] == 0
     """)
+
+
+def test_a_long_compilation_gives_way_between_its_kernels(monkeypatch):
+    """The first lowers no further until the second, which needs the lock, has been compiled."""
+    lowering, second_done = threading.Event(), threading.Event()
+    give_way = compiler_lock.give_way
+
+    def dawdle():
+        while threading.current_thread() is not threading.main_thread() and not second_done.wait(0):
+            lowering.set()
+            give_way()
+
+    monkeypatch.setattr(compiler_lock, "give_way", dawdle)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(mgrt.compile(lambda x: x + 1), X)
+        assert lowering.wait(30)
+        assert mgrt.compile(lambda x: x * 2)(X)[0] == 2
+        second_done.set()
+        assert first.result()[0] == 2

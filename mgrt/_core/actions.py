@@ -47,6 +47,7 @@ class Require:
 
     condition: Expr
     symbols: tuple[Expr, ...]
+    need: str  # the condition in words
     name = "require"
 
 

@@ -23,6 +23,7 @@ class SizeContext:
     hints: Final[dict[Any, Any]]
     guards: Final[list[Any]]
     assumptions: Final[list[Any]]
+    unions: Final[dict[Any, Any]]
     trusting: Final[bool]
     graph: Final[Any]
 

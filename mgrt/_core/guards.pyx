@@ -33,6 +33,10 @@ cdef class SizeContext:
         self.guards = []
         self.guarded = set()
         self.assumptions = []
+        self.unions = {}
+
+    cdef bint has_dynamic(self) noexcept:
+        return len(self.symbols) > len(self.hints)
 
     cdef object hint(self, object dim):
         """The value of `dim` in the call being traced, or None."""

@@ -20,6 +20,7 @@ from mgrt._core.vectorcall cimport call_by_vector, enable_vectorcall, positional
 from mgrt._core.env import env
 from mgrt._core.errors import GraphError
 from mgrt._core.graph import blame, primitives
+from mgrt._core.stretching import stretched_together, stretched_towards
 
 
 class Kind(enum.Enum):
@@ -125,6 +126,8 @@ cdef class Primitive:
         cdef list vars = [as_var(operand, graph) for operand in operands]
         if self.on_tensor is not None:
             graph.check_visible((<Var>vars[0]).read())
+            if self.name == "broadcast" and graph.sizes.has_dynamic():
+                vars[0] = stretched_towards(vars[0], *attributes)
             return new_view(vars[0], self, attributes)
         cdef tuple inputs = _values(vars)
         if self.kind is Kind.REDUCTION or self.kind is Kind.CONTRACTION:
@@ -236,6 +239,8 @@ cdef class Elementwise(Primitive):
             if len(other) > len(dims):
                 dims, other = other, dims
             if other is not dims and other != dims[len(dims) - len(other):]:
+                if graph.sizes.has_dynamic():
+                    inputs = stretched_together(graph, inputs)
                 return graph.insert(self, inputs, ())[0]
         cdef Operator op = graph.find(self, inputs, None)
         if op is None:

@@ -229,9 +229,9 @@ cdef object _too_large():
 
 
 cdef int _check_reachable(Tensor tensor, CompNode node) except -1:
-    if tensor.device is not node and not (tensor.device.host_memory and tensor.contiguous):
+    if tensor.device is not node and tensor.device.host_memory and not tensor.contiguous:
         raise DeviceError(
-            f"a program on {node} cannot use a captured Tensor on {tensor.device}; "
+            f"a program on {node} cannot use a strided captured Tensor on {tensor.device}; "
             "move it with to_device, outside the function"
         )
 

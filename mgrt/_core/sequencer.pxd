@@ -24,10 +24,11 @@ cdef struct Piece:
 
 
 cdef struct Turnover:
-    # The dynamic slots that a piece deals with before it runs.
+    # What a piece deals with before it runs: dynamic slots, and its loop's index.
     vector[int] freed    # no longer needed
     vector[int] shared   # also used by other pieces
     vector[int] local    # used by it alone
+    vector[int] indices  # the arguments that are the index, if it is the whole body
 
 
 @cython.final

@@ -87,6 +87,7 @@ cdef class Script:
             for cell, size in enumerate(step.sizes, self.first_size + form.sizes + 2):
                 self.cells.push_back(indices.get(size, cell))
         _list_turnovers(self, program)
+        _list_indices(self)
 
     def drop_walkers(self) -> None:
         """Free the arenas that no run is using."""
@@ -121,6 +122,23 @@ cdef inline void _give_back(Script script, Walker walker) noexcept:
 
 cdef bint _continues(const Piece* last, const Piece* piece) noexcept:
     return last.kind == KERNELS and piece.kind == KERNELS and last.node == piece.node
+
+
+cdef inline bint _is_whole_body(const vector[Piece]& pieces, size_t at) noexcept nogil:
+    if at + 1 == pieces.size() or pieces[at + 1].kind != NEXT:
+        return False
+    return pieces[at + 1].native and pieces[at + 1].partner + 1 == <int>at
+
+
+cdef int _list_indices(Script script) except -1:
+    cdef size_t at
+    cdef int argument
+    for at in range(script.pieces.size()):
+        if script.pieces[at].kind == KERNELS and _is_whole_body(script.pieces, at):
+            first, end = script.pieces[at].first, script.pieces[at].end
+            for argument in range(script.starts[first], script.starts[end]):
+                if script.cells[argument] == script.pieces[at - 1].cell:
+                    script.turnovers[at].indices.push_back(argument)
 
 
 cdef int _list_turnovers(Script script, Program program) except -1:
@@ -290,20 +308,15 @@ cdef class Walker:
         """Goes on until a check fails, a piece needs the GIL, or it is time to look for signals."""
         cdef const Piece* pieces = self.script.pieces.data()
         cdef const Piece* piece
-        cdef const Step* step
         cdef int64_t work = 0
         cdef double deadline = 0
-        cdef int position
         self.table[self.program.external_count] = <int64_t>&self.status
         while self.at < self.script.pieces.size() and pieces[self.at].native:
             piece = &pieces[self.at]
             if piece.kind == KERNELS:
-                for position in range(piece.first, piece.end):
-                    step = self.fill(position)
-                    run_steps(pool, step, 1, &self.status, settings.flush_denormals)
-                    if self.status.code:
-                        return
-                    work += step.launch.work
+                work += self.run_kernels(piece, pool)
+                if self.status.code:
+                    return
                 self.at += 1
             else:
                 self.turn(piece, not self.predicate(piece) or _is_set(self.predicate(piece)),
@@ -317,6 +330,33 @@ cdef class Walker:
                     deadline = now() + SECONDS_BETWEEN_SIGNALS
                 elif now() > deadline:
                     return
+
+    cdef int64_t run_kernels(self, const Piece* piece, Pool pool) noexcept nogil:
+        """Runs them once, or for many rounds if they are a loop's whole body. Returns the work."""
+        cdef const Step* steps = &self.steps[piece.first]
+        cdef int position, count = piece.end - piece.first
+        cdef int64_t work = STEP_WORK
+        cdef bint flush = settings.flush_denormals
+        for position in range(piece.first, piece.end):
+            work += self.fill(position).launch.work
+        run_steps(pool, steps, count, &self.status, flush)
+        if not _is_whole_body(self.script.pieces, self.at):
+            return work
+        # Between rounds only the index changes, so the other arguments are not filled in again.
+        cdef const Piece* loop = piece - 1
+        cdef int64_t most = <int>WORK_BETWEEN_CLOCKS // work, made = 0, flag = self.flag(loop)
+        cdef int64_t stride = -1 if loop.reverse else 1
+        cdef int64_t* arguments = self.arguments.data()
+        cdef const vector[int]* indices = &self.script.turnovers[self.at].indices
+        if loop.cell >= 0:
+            most = min(most, self.length(loop) - 1 - self.rounds[self.at - 1])
+        while made < most and not self.status.code and (not flag or _is_set(flag)):
+            for position in range(<int>indices.size()):
+                arguments[indices[0][position]] += stride
+            run_steps(pool, steps, count, &self.status, flush)
+            made += 1
+        self.rounds[self.at - 1] += made
+        return work * (made + 1)
 
     cdef inline const Step* fill(self, int position) noexcept nogil:
         cdef Step* step = &self.steps[position]
@@ -345,6 +385,9 @@ cdef class Walker:
         cdef const Piece* loop = end if end.kind == LOOP else &self.script.pieces[end.partner]
         return 0 if loop.cell >= 0 else self.argument(loop.first, 0)
 
+    cdef inline int64_t length(self, const Piece* loop) noexcept nogil:
+        return self.sizes()[self.program.step_forms[loop.first].sizes + 2]
+
     cdef inline void turn(self, const Piece* end, bint enabled, bint flag) noexcept nogil:
         """From either end of a loop, go to the start of its body or past it."""
         cdef int start = self.at if end.kind == LOOP else end.partner
@@ -352,7 +395,7 @@ cdef class Walker:
         cdef int64_t made = 0 if end.kind == LOOP else self.rounds[start] + 1, length
         self.rounds[start] = made
         if loop.cell >= 0:
-            length = self.sizes()[self.program.step_forms[loop.first].sizes + 2]
+            length = self.length(loop)
             flag = made < length
             self.table[loop.cell] = length - 1 - made if loop.reverse else made
         self.at = start + 1 if enabled and flag else loop.partner + 1
@@ -438,7 +481,7 @@ cdef class Walker:
         if isinstance(action, actions.Require):
             if sizes[0] < 0:
                 given = [f"{size} = {sizes[index]}" for index, size in enumerate(action.symbols, 1)]
-                needs = f"needs {action.condition} >= 0, but {', '.join(given)}"
+                needs = f"needs {action.need}, but {', '.join(given)}"
                 raise GraphError(f"{step.operators[0].primitive.name}: {needs}")
         else:
             tensors = []

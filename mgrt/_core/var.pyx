@@ -189,7 +189,7 @@ cdef class Var(Array):
         if _same_view(self, new):
             return  # as at the end of `x[i] += y`, which has already written to the view
         if value.dims != self.held.dims:
-            (value,) = self.graph.insert(primitives["broadcast"], (value,), (self.held.dims,))
+            value = primitives["broadcast"].apply((new_var(value),), (self.held.dims,)).value
         _write(self, value)
 
     def _rebind(self, Value value not None) -> None:

@@ -3,6 +3,7 @@
 `program.compile_graph` is the pipeline, and reads from top to bottom:
 
 1. `flow` copies the graph into one list of nodes, with composites and branches laid flat.
+   `speculation` picks the branches that become selects.
    `exchanges` packs all-reduces, and moves those of gradients into the backward pass.
 2. `folding` computes what depends on constants alone, and `rewrites` simplifies.
 3. `spanning` gives each node its device, and `cuts` finds the loops and host calls between kernels.

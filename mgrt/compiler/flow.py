@@ -15,12 +15,14 @@ from mgrt._core.primitive import CONSTANT, INPUT, Kind, Primitive, cast
 from mgrt._core.program import ArgumentSpec
 from mgrt._core.provenance import attach_origin
 from mgrt._core.sizes import Expr
+from mgrt._core.stretching import explained
 from mgrt._core.tensor import Tensor
+from mgrt.compiler.speculation import is_worth_selecting
 from mgrt.kernel import Index
 from mgrt.kernel.bodies import ErrorMaker
 from mgrt.kernel.scalar import BOOL, INT64, Scalar
 from mgrt.ops.primitives import control
-from mgrt.ops.primitives.elementwise import logical_and, logical_not
+from mgrt.ops.primitives.elementwise import logical_and, logical_not, where
 from mgrt.ops.primitives.views import reshape, strided_slice
 
 
@@ -150,17 +152,20 @@ def raised_by(op: Operator | None, error: ErrorMaker, value: int, limit: int) ->
     return exception if op is None else attach_origin(exception, op)
 
 
-def flatten(traced: Traced) -> Flow:
-    """The nodes behind a trace's outputs, updates and host calls, in the order to run in."""
-    flattener = _Flattener(traced.graph)
+def flatten(traced: Traced, selects: bool) -> Flow:
+    """The nodes behind a trace's outputs, updates and host calls, in the order to run in.
+
+    With `selects`, tiny branches are both computed, so that they fuse with what is around them.
+    """
+    flattener = _Flattener(traced.graph, selects)
     inputs = [flattener.node_of(value) for value in traced.inputs]
     results = flattener.add_block(None, [*traced.outputs, *traced.updates.values()], None)
     return Flow(flattener.nodes, inputs, results, flattener.kept)
 
 
 class _Flattener:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, selects: bool) -> None:
+        self.graph, self.selects = graph, selects
         self.nodes: list[Node] = []
         self.kept: list[Node] = []
         self.found: dict[Value, Node] = {}
@@ -196,7 +201,8 @@ class _Flattener:
         for op in operators:
             for condition in op.assumptions:
                 symbols = tuple(sorted(condition.symbols, key=repr))
-                cut = Cut(Require(condition, symbols), (condition, *symbols))
+                check = Require(condition, symbols, explained(condition, op))
+                cut = Cut(check, (condition, *symbols))
                 self.add(cut.node([], predicate, op))
             if op.primitive.kind != Kind.LEAF:
                 nodes = self.expand(op, predicate, wanted)
@@ -209,6 +215,8 @@ class _Flattener:
         if primitive.kind == Kind.COMPOSITE:
             return self.add_block(op.attributes[-1], op.attributes[-1].results, predicate)
         if primitive is control.cond:
+            if self.selects and is_worth_selecting(op):
+                return self.expand_select(op, predicate)
             return self.expand_cond(op, predicate, wanted)
         if primitive.kind == Kind.CONTROL:
             return self.expand_loop(op, inputs, predicate, wanted)
@@ -252,6 +260,14 @@ class _Flattener:
         attributes = ((index,) + (0,) * len(rest), (1,) * len(x.dims), (1, *rest))
         row = self.add(Node(strided_slice, [x], attributes, (1, *rest), x.dtype, None, op))
         return self.add(row.derive(reshape, [row], (rest,), rest))
+
+    def expand_select(self, op: Operator, outer: Node | None) -> list[Node]:
+        condition = self.node_of(op.inputs[0])
+        branches = [self.add_block(block, block.results, outer) for block in op.attributes]
+        return [
+            self.add(Node(where, [condition, *arms], (), value.dims, value.dtype, outer, op))
+            for value, *arms in zip(op.outputs, *branches, strict=True)
+        ]
 
     def expand_cond(self, op: Operator, outer: Node | None, wanted: set[Value]) -> list[Node]:
         # Predicates are computed outside every branch, so that an untaken one turns off its own.

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mgrt._core import counters
+from mgrt._core.forking import compiler_lock
 from mgrt._core.graph import Constant, Operator
 from mgrt._core.node import CompNode, Kernel
 from mgrt._core.primitive import INPUT, Kind
@@ -64,7 +65,8 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
     """The program that does on `node` what was traced."""
     sizes, output_count = traced.graph.sizes, len(traced.outputs)
     dump = Dump(traced.graph)
-    flow = flatten(traced)
+    flow = flatten(traced, selects=options.fusion and options.opt_level > 1)
+    spanning.locate_state(flow, traced, node)
     arrange_exchanges(flow, sizes)
     backends: dict[CompNode, Backend] = {
         each: import_module(f"mgrt.backends.{each.backend}").create(each)
@@ -74,7 +76,7 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
     # What is moved out of a loop stays in memory throughout it.
     if options.opt_level > 1 and options.memory_budget is None:
         hoist_invariants(flow)
-    spanning.spread(flow, node, output_count)
+    spanning.spread(flow, node, traced)
 
     placements = _place_inputs(flow, traced)
     _place_results(flow, placements, output_count)
@@ -90,10 +92,11 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
 
     groups = fuse(flow, sizes, set(placements), options.fusion and options.opt_level > 0)
     lowering = Lowering(flow, sizes, placements)
+    owners = {placements[x].buffer: x.device for x in flow.inputs if x.device}
     calls: list[_Launch | _Step] = []
     for segment, cut in cuts.segments(flow, groups):
         stores = updates if cut is None else cuts.updates(cut, placements)
-        calls += _lower(segment, stores, lowering, backends, node)
+        calls += _lower(segment, stores, lowering, backends, node, owners)
         calls += [] if cut is None else [_Step(*cuts.step(cut, placements))]
 
     outside = [placement.buffer for placement in inputs + results[:output_count]]
@@ -170,16 +173,20 @@ def _lower(
     lowering: Lowering,
     backends: dict[CompNode, Backend],
     home: CompNode,
+    owners: dict[Buffer, CompNode],
 ) -> Iterator[_Launch]:
     """The kernels between two cuts, and then the stores that the second needs."""
     nests = write_back([lowering.lower(group) for group in groups], updates)
     for position, nest in enumerate(nests):
-        name, operators, device = "write", tuple[Operator, ...](), home
+        compiler_lock.give_way()
+        name, operators = "write", tuple[Operator, ...]()
         if position < len(groups):
             nodes = groups[position].computed
             name = "+".join(dict.fromkeys(node.primitive.name for node in reversed(nodes)))
             operators = tuple(dict.fromkeys(node.origin for node in nodes if node.origin))
             device = groups[position].stored[0].device or home
+        else:
+            device = owners.get(nest.stores[0].buffer, home)
         for part in backends[device].prepare(normalize(nest)):
             yield _Launch(name, part, operators, device)
 
@@ -217,6 +224,7 @@ def _compile(
     rendered: dict[CompNode, dict[Nest, Rendered]] = {device: {} for device in backends}
     for call, form in zip(calls, forms, strict=True):
         if form and isinstance(call, _Launch) and form[0] not in rendered[call.device]:
+            compiler_lock.give_way()
             rendered[call.device][form[0]] = backends[call.device].render(form[0])
     for device, sources in rendered.items():
         dump.add_kernels(device, sources.values())

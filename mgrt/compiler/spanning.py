@@ -1,28 +1,39 @@
 """Programs that span comp nodes: where each value is computed, and the copies between them.
 
-A `transfer` takes a value to another node, and what is computed from it follows. Arguments, writes,
-predicates, and the results of branches and loops stay on the program's own node.
+A `transfer` takes a value to another node, and what is computed from it follows. So does what is
+computed from a captured Tensor, which is read and written where it is. Arguments, predicates, and
+the results of branches and loops stay on the program's own node.
 """
 
 from __future__ import annotations
+
+from functools import partial
 
 from mgrt._core.actions import Loop, Next
 from mgrt._core.node import CompNode
 from mgrt._core.primitive import CONSTANT, Kind
 from mgrt._core.tensor import Tensor
-from mgrt.compiler.flow import Flow, Node, host_cut, variable
+from mgrt.compiler.flow import Flow, Node, Traced, host_cut, variable
 from mgrt.ops.primitives.control import transfer
+
+
+def locate_state(flow: Flow, traced: Traced, home: CompNode) -> None:
+    """Give captured Tensors their nodes. One in host memory is staged to the program's own."""
+    for node, tensor in zip(flow.inputs[len(traced.specs) :], traced.state, strict=True):
+        if tensor.device is not home and not tensor.device.host_memory:
+            node.device = tensor.device
 
 
 def nodes_of(flow: Flow, home: CompNode) -> list[CompNode]:
     """The comp nodes that a flow names, after the program's own."""
     named = (node.attributes[0] for node in flow.nodes if node.primitive is transfer)
-    return list(dict.fromkeys((home, *named)))
+    return list(dict.fromkeys((home, *named, *(x.device for x in flow.inputs if x.device))))
 
 
-def spread(flow: Flow, home: CompNode, output_count: int) -> None:
+def spread(flow: Flow, home: CompNode, traced: Traced) -> None:
     """Give each node its device, and copy every operand that is somewhere else."""
-    if len(nodes_of(flow, home)) == 1:
+    nodes = nodes_of(flow, home)
+    if len(nodes) == 1:
         return
     spreader = _Spreader()
     pinned = {source for node in flow.nodes if node.kind == Kind.CONTROL for source in node.inputs}
@@ -30,16 +41,25 @@ def spread(flow: Flow, home: CompNode, output_count: int) -> None:
     for node in flow.nodes:
         if node.primitive is transfer:
             node.device = None if node.attributes[0] is home else node.attributes[0]
-        elif node not in pinned and node.kind not in (Kind.CONTROL, Kind.HOST):
+        elif node not in pinned and node.kind not in (Kind.CONTROL, Kind.HOST, Kind.LEAF):
             node.device = next((x.device for x in node.inputs if x.device), None)
         spreader.add(node)
-    flow.results[output_count:] = [spreader.on(None, x, None) for x in flow.results[output_count:]]
+    for place, written in enumerate(traced.updates, len(traced.outputs)):
+        flow.results[place] = spreader.on(flow.inputs[written].device, flow.results[place], None)
+    if traced.updates:  # a check that has failed on one node must stop the writes on the others
+        cut = host_cut(partial(_wait, nodes), [], [], "wait")
+        spreader.nodes.append(cut.node([], None, None))
     flow.nodes = spreader.nodes
 
 
 def _copy(target: Tensor, source: Tensor) -> None:
+    """Between queues, events order it after what made the source and before what reuses that."""
     target._assign(source)
-    target.device.synchronize()  # the source's memory is about to be used for something else
+
+
+def _wait(nodes: list[CompNode]) -> None:
+    for node in nodes:
+        node.synchronize()
 
 
 class _Spreader:

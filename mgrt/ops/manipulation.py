@@ -10,6 +10,7 @@ import numpy as np
 
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import Size, SizeContext, as_dim, as_size, size_max, size_min
+from mgrt._core.stretching import stretched_shapes
 from mgrt._core.tensor import Tensor
 from mgrt.ops.arguments import (
     Array,
@@ -93,8 +94,8 @@ def broadcast_shapes(*shapes: ShapeLike) -> Shape:
     given = [as_shape(shape) for shape in shapes]
     contexts = (n.context for shape in given for n in shape if isinstance(n, Size))
     sizes = next(contexts, None) or SizeContext()
-    dims = sizes.broadcast((), *(tuple(map(as_dim, shape)) for shape in given))
-    return tuple(map(sizes.wrap, dims))
+    dims = stretched_shapes(sizes, [tuple(map(as_dim, shape)) for shape in given])
+    return tuple(map(sizes.wrap, sizes.broadcast((), *dims)))
 
 
 @layout_only

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from mgrt._core.errors import GraphError
-from mgrt._core.graph import Value
+from mgrt._core.graph import Value, primitives
 from mgrt._core.guards import SizeContext
 from mgrt._core.primitive import Kind, Primitive
-from mgrt._core.sizes import product
+from mgrt._core.sizes import minimum, product
+from mgrt._core.stretching import distance
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var
 from mgrt.kernel import Dim, Index
 from mgrt.kernel.bodies import Operand, Site
 from mgrt.kernel.scalar import Scalar
-from mgrt.ops.primitives.movement import update_slice
+from mgrt.ops.primitives.movement import pad, update_slice
 from mgrt.ops.primitives.rules import Inferred, zeros
 
 # transpose(x; order): axis i of the result is axis order[i] of x.
@@ -142,5 +143,39 @@ broadcast = Primitive(
     _infer_broadcast,
     _broadcast_body,
     vjp=lambda grad, x, y, dims: grad,
+    on_tensor=Tensor._broadcast,
+)
+
+
+# stretch(x; dims): a broadcast along sizes that may or may not be 1. Its reader checks the sizes.
+
+
+def _infer_stretch(sizes: SizeContext, x: Value, dims: Index) -> Inferred:
+    return dims, x.dtype
+
+
+def _stretch_body(site: Site, x: Operand, dims: Index) -> Scalar:
+    axes = zip(site.index, x.dims, dims, strict=True)
+    return x.at([at if old == new else at * minimum(distance(old, 1), 1) for at, old, new in axes])
+
+
+def _stretch_vjp(grad: Var, x: Var, y: Var, dims: Index) -> Var:
+    lift, zero, ones = x.graph.lift, (0,) * x.ndim, (1,) * x.ndim
+    for axis in (axis for axis, dim in enumerate(y.dims) if dim != x.dims[axis]):
+        total = primitives["reduce"].apply((grad,), ("sum", (axis,), True, grad.dtype))
+        # One longer, because a size of 1 also stretches to 0.
+        after = (*zero[:axis], 1, *zero[axis + 1 :])
+        longer = pad.apply((grad, lift(grad.dtype.type(0))), (zero, after))
+        own = strided_slice.apply((longer,), (zero, ones, x.dims[: axis + 1] + y.dims[axis + 1 :]))
+        grad = primitives["where"](lift(x.shape[axis]) == 1, total, own)
+    return grad
+
+
+stretch = Primitive(
+    "stretch",
+    Kind.VIEW,
+    _infer_stretch,
+    _stretch_body,
+    vjp=_stretch_vjp,
     on_tensor=Tensor._broadcast,
 )
