@@ -20,7 +20,8 @@ LEAST_SHARE = 0.85
 
 # These expect the numbers of NumPy's generator, so only their dtypes and shapes can be checked.
 RANDOM = ("test_bernoulli",)
-# These expect their reference's own rounding: of each float16 step, and of a float32 FFT.
+# Their expected values carry the reference's own rounding: of each float16 step, which leaves them
+# further from the exact answer than ours, and of a float32 FFT, which the exact answer misses too.
 ROUNDING = {"test_attention_4d_causal_fp16": 2**-10, "test_dft_inverse": 1e-6}
 
 

@@ -1,6 +1,6 @@
 """`mgrt.load`: its options, control flow, folding, and what it says about bad models."""
 
-import random
+import gzip
 import subprocess
 import sys
 
@@ -10,7 +10,9 @@ import pytest
 from onnx_models import assert_same, floats, parse, run_reference
 
 import mgrt
+from mgrt.onnx.attributes import attribute_type
 from mgrt.onnx.files import read_model
+from mgrt.onnx.registry import converters_of
 
 WEIGHTS = floats(4, 3)
 
@@ -216,9 +218,11 @@ def test_errors_name_the_node_and_the_cause(nodes, opset, error, message):
         (dense().SerializeToString()[:2], "holds no graph"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "Git LFS pointer"),
         (b"PK\x03\x04rest", "zip archive"),
-        (b"<!DOCTYPE html>", "HTML"),
+        (b"\xef\xbb\xbf\n  <!DOCTYPE html>", "HTML"),
+        (gzip.compress(b"model", mtime=0), "gzip archive"),
+        (bytes(100), "corrupt"),
     ],
-    ids=["empty", "cut", "header", "lfs", "zip", "html"],
+    ids=["empty", "cut", "header", "lfs", "zip", "html", "gzip", "zeros"],
 )
 def test_bad_files_name_the_cause(tmp_path, content, message):
     (tmp_path / "bad.onnx").write_bytes(content)
@@ -226,16 +230,61 @@ def test_bad_files_name_the_cause(tmp_path, content, message):
         mgrt.load(tmp_path / "bad.onnx")
 
 
-def test_a_damaged_model_loads_or_is_a_model_error():
-    data, rng, refused = dense().SerializeToString(), random.Random(0), 0
-    for _ in range(2000):
-        damaged = bytearray(data)
-        damaged[rng.randrange(len(data))] = rng.randrange(256)
-        try:
-            mgrt.load(damaged)
-        except mgrt.ModelError:
-            refused += 1
-    assert refused > 500
+def test_a_folder_is_no_model(tmp_path):
+    with pytest.raises(mgrt.ModelError, match="is a folder"):
+        mgrt.load(tmp_path)
+
+
+def test_every_truncation_is_refused():
+    content = dense().SerializeToString()
+    # After the first of its opsets, a model is whole.
+    for length in range(content.rindex(b"custom") - 4):
+        with pytest.raises(mgrt.ModelError, match=r"empty|truncated"):
+            mgrt.load(content[:length])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("y = Softmax<axis=1.0>(x)", "'axis' must be INT, not FLOAT"),
+        ("y = LeakyRelu<alpha=[0.5]>(x)", "'alpha' must be FLOAT, not FLOATS"),
+        ('y = Transpose<perm="10">(x)', "'perm' must be INTS, not STRING"),
+        ("y = Shrink<lambd=1>(x)", "'lambd' must be FLOAT, not INT"),
+        ("y = Constant<value_int=1.5>()", "'value_int' must be INT"),
+        ("y = ReduceSum<keepdims=2>(x)", "'keepdims' must be 0 or 1"),
+        ("y = Softmax<axis=0, axis=1>(x)", "'axis' is given twice"),
+        ("y = Conv<bias=1.0>(x, x)", "'bias' must be an input"),
+        ("y = Split<output_count=1>(x)", "'output_count' is not supported"),
+    ],
+)
+def test_attributes_are_checked_at_load(nodes, message):
+    with pytest.raises(mgrt.ModelError, match=message):
+        mgrt.load(parse(f"(float[2, 3] x) => (float[] y) {{{nodes}}}"))
+
+
+def test_the_types_of_attributes_are_those_of_the_schemas():
+    newest = onnx.defs.onnx_opset_version()
+    for operator in {each.name for each in onnx.defs.get_all_schemas() if not each.domain}:
+        for opset in (n for each in converters_of(operator) for n in each.opsets if n <= newest):
+            if onnx.defs.has(operator, opset):
+                for name, formal in onnx.defs.get_schema(operator, opset).attributes.items():
+                    assert attribute_type(operator, name) == formal.type.value, (operator, name)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"dims": [4, 4]}, r"shape \(4, 4\), but 12 elements"),
+        ({"dims": [-4, -3]}, "negative size"),
+        ({"dims": [48], "data_type": onnx.TensorProto.BOOL}, "neither 0 nor 1"),
+    ],
+)
+def test_an_inconsistent_tensor_is_named(fields, message):
+    model = dense()
+    model.graph.initializer[0].ClearField("dims")
+    model.graph.initializer[0].MergeFrom(onnx.TensorProto(**fields))
+    with pytest.raises(mgrt.ModelError, match=f"{message}.*at 'w'"):
+        mgrt.load(model)
 
 
 def save_with_external_weights(path, location, **entries):
@@ -272,6 +321,11 @@ def test_external_data_in_a_hugging_face_cache_loads(tmp_path):
     (snapshot / "model.onnx").symlink_to("../../blobs/aaaa")
     (snapshot / "model.onnx_data").symlink_to("../../blobs/bbbb")
     assert_is_dense(mgrt.load(snapshot / "model.onnx"))
+    (tmp_path / "token").write_bytes(WEIGHTS.tobytes())
+    (snapshot / "model.onnx_data").unlink()
+    (snapshot / "model.onnx_data").symlink_to("../../token")
+    with pytest.raises(mgrt.ModelError, match="leads outside the model's folder"):
+        mgrt.load(snapshot / "model.onnx")
 
 
 @pytest.mark.parametrize("location", ["../w.bin", "{root}/w.bin", "link.bin", "up/w.bin"])
@@ -299,6 +353,13 @@ def test_large_weights_are_read_from_the_file_and_not_through_protobuf(tmp_path)
     assert_same(executable(True), [3 * weight])
     with pytest.raises(mgrt.ModelError, match="truncated"):
         mgrt.load(tmp_path / "model.onnx")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_files_name_need_not_be_utf_8(tmp_path):
+    path, weight = tmp_path / "caf\udce9.onnx", floats(300, 40)
+    path.write_bytes(parse("() => (float[] y) {y = Neg(w)}", w=weight).SerializeToString())
+    assert_same(mgrt.load(path)(), [-weight])
 
 
 def test_a_model_loads_only_the_converters_that_it_needs(tmp_path):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import safetensors
 from cases import CASES
+from fuzzing import rewritten
 from ml_dtypes import bfloat16
 from onnx_models import assert_same, floats, parse
 from test_cases import SIZES, assert_matches, sampled, with_constants
@@ -19,7 +20,7 @@ from test_models import MODELS, OTHER_SHAPES, load_both
 
 import mgrt
 from mgrt.cli.comparison import relative_error
-from mgrt.transforms.files import container, vocabulary
+from mgrt.transforms.files import vocabulary
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the references
 
@@ -44,15 +45,6 @@ def small():
         y = mgrt.tanh(x @ floats(3, 20))
     y.name = "y"
     return graph.compile([y])
-
-
-def rewritten(path, edit):
-    """The file with another document, and a checksum that matches."""
-    document, arrays = container.unpack(path.read_bytes())
-    del document["checksum"]
-    edit(document)
-    arrays = {name: np.frombuffer(data, np.uint8) for name, data in arrays.items()}
-    return b"".join(container.pack(document, arrays))
 
 
 def test_a_graph_keeps_its_sizes_names_options_and_tags(path, device):
@@ -307,7 +299,51 @@ def test_other_versions_and_other_files_are_named(path):
 def test_a_file_can_name_only_what_mgrt_defines(path, change, problem):
     small().save(path)
     with pytest.raises(mgrt.ModelError, match=problem):
-        mgrt.load(rewritten(path, lambda file: file["traces"][0]["operators"][-1].update(change)))
+        mgrt.load(with_operator_changed(path, "tanh", change))
+
+
+def with_operator_changed(path, primitive, change):
+    def edit(document):
+        for trace in document["traces"]:
+            for operator in trace["operators"]:
+                operator.update(change if operator["primitive"] == primitive else {})
+
+    return rewritten(path.read_bytes(), edit)
+
+
+def moved(x):
+    y = mgrt.sort(x[1:3], axis=0)
+    y[1] = 0
+    return y.sum(0)
+
+
+@pytest.mark.parametrize("rows", [4, "n"])
+@pytest.mark.parametrize(
+    ("primitive", "attributes"),
+    [
+        ("slice", [[3, 0], [1, 1], [2, 3]]),
+        ("slice", [[1, 0], [-2, 1], [2, 3]]),
+        ("slice", [[1], [1], [2]]),
+        ("update_slice", [[2, 0], [1, 1]]),
+        ("sort", [2]),
+        ("reduce", ["sum(); exit", [0], False, {"dtype": "float32"}]),
+        ("reduce", ["sum", [0, 0], False, {"dtype": "float32"}]),
+    ],
+)
+def test_a_file_cannot_reach_outside_a_buffer(path, rows, primitive, attributes):
+    graph = mgrt.Graph()
+    graph.compile([moved(graph.input("x", (rows, 3), F32))]).save(path)
+    content = with_operator_changed(path, primitive, {"attributes": attributes})
+    with pytest.raises(mgrt.ModelError if rows == 4 else mgrt.Error, match=f"{primitive} cannot"):
+        mgrt.load(content)(floats(4, 3))
+
+
+def test_a_declared_type_must_be_the_real_one(path):
+    graph = mgrt.Graph()
+    graph.compile([mgrt.tanh(graph.input("x", (2,), F32))]).save(path)
+    change = {"outputs": [{"id": 1, "dtype": "float32", "shape": [3]}]}
+    with pytest.raises(mgrt.ModelError, match=r"tanh gives float32\[2\], not float32\[3\]"):
+        mgrt.load(with_operator_changed(path, "tanh", change))
 
 
 def version_1_function(total):

@@ -22,7 +22,7 @@ MAX_SIZE_TERMS = 1_000  # in the expression for one run-time size
 MAX_BYTES = 1 << 56  # of one tensor, even a broadcast one, so that no index overflows
 
 # What one compilation may fold: this many elements, and so many more for each that constants hold.
-MAX_FOLDED_ELEMENTS = 1 << 26
+MAX_FOLDED_ELEMENTS = 1 << 24
 MAX_FOLDED_RATIO = 16
 
 

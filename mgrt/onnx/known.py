@@ -84,19 +84,26 @@ class Series:
     items: tuple[Edge, ...]
 
 
-def _described(edge: Edge | Series) -> Any:
+def _array_of(edge: Edge | Series) -> Any:
     if isinstance(edge, Series):
         raise ModelError("expected a tensor, got a sequence")
     return edge.array if isinstance(edge, Constant) else edge
 
 
 def dtype_of(edge: Edge) -> np.dtype:
-    dtype: np.dtype = _described(edge).dtype
+    dtype: np.dtype = _array_of(edge).dtype
     return dtype
 
 
 def shape_of(edge: Edge) -> tuple[Length, ...]:
-    return tuple(_described(edge).shape)
+    return tuple(_array_of(edge).shape)
+
+
+def describe(edge: Edge | Series | None) -> str:
+    """An input of a node, for a message."""
+    if edge is None or isinstance(edge, Series):
+        return "nothing" if edge is None else "a sequence"
+    return f"{dtype_of(edge)}{list(shape_of(edge))}"
 
 
 def surely(question: Callable[[], Any]) -> bool:
@@ -119,7 +126,7 @@ def as_var(edge: Edge) -> Var:
     if isinstance(edge, Constant):
         return graph.constant(edge)
     if not isinstance(edge, Known):
-        return var.as_var(_described(edge), graph)
+        return var.as_var(_array_of(edge), graph)
     if edge.is_constant:
         return graph.constant(Constant(edge.elements.astype(edge.dtype)))
     return var.as_var(ops.asarray(edge.elements.tolist(), dtype=edge.dtype), graph)

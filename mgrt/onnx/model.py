@@ -13,7 +13,7 @@ from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.limits import check_extent, check_shape
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, current_graph
-from mgrt.onnx.known import Edge, as_var
+from mgrt.onnx.known import Edge, as_var, describe
 
 # How many nodes this trace has built. A loop builds its body many times.
 _built = ContextVar("built", default=0)
@@ -64,7 +64,9 @@ class Node:
             except (GraphError, ModelError):
                 raise  # A GraphError may only concern a branch that never runs.
             except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-                raise ModelError(str(error)) from error
+                given = ", ".join(map(describe, inputs))
+                message = f"it cannot take ({given}) with its attributes: {error}"
+                raise ModelError(message) from error
             if len(results) < len(self.outputs):
                 raise ModelError(f"it has {len(self.outputs)} outputs, but makes {len(results)}")
             for result in results:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from json import JSONDecodeError
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,8 @@ def restore(
 def _refusal(what: str, error: Exception) -> ModelError:
     if isinstance(error, KeyError):
         return ModelError(f"{what}: it is malformed (it lacks {error})")
+    if isinstance(error, JSONDecodeError | UnicodeDecodeError):
+        return ModelError(f"{what}: its header is not valid JSON ({error})")
     is_own = isinstance(error, ModelError)
     return ModelError(f"{what}: {error}" if is_own else f"{what}: it is malformed ({error})")
 
