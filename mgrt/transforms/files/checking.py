@@ -10,7 +10,6 @@ from mgrt._core.graph import Block, Operator, Value, symbols_in
 from mgrt._core.guards import SizeContext
 from mgrt._core.limits import check_shape
 from mgrt._core.primitive import CONSTANT, Kind
-from mgrt._core.sizes import Expr
 from mgrt.ops.primitives.control import define_size
 from mgrt.transforms.files.preconditions import check_preconditions
 from mgrt.transforms.files.schema import check_schema
@@ -57,7 +56,7 @@ class CheckedReplay(Replay):
         return copies
 
 
-def check_defined(items: Sequence[Any], known: Container[Expr]) -> None:
+def check_defined(items: Sequence[Any], known: Container[object]) -> None:
     if unknown := [size for size in symbols_in(items) if size not in known]:
         raise ModelError(f"nothing gives the size {str(unknown[0])!r} its value")
 

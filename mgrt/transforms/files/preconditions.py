@@ -30,6 +30,7 @@ def check_preconditions(
     sizes: SizeContext, primitive: Primitive, inputs: tuple[Value, ...], attributes: tuple[Any, ...]
 ) -> None:
     """A ModelError for what is wrong at any size, and a GraphError for what is at these."""
+    error: type[Exception] | None
     for condition in _conditions(sizes, primitive, inputs, attributes):
         if isinstance(condition, bool):
             error = None if condition else ModelError
