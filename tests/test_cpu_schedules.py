@@ -10,6 +10,8 @@ import pytest
 
 import mgrt
 from mgrt import nn
+from mgrt._core import sizes
+from mgrt.kernel import loops
 
 rng = np.random.default_rng(0)
 
@@ -199,3 +201,9 @@ def test_mirrored_filters_are_folded(taps):
             x = floats(rows, taps)
             x[1, 0] = np.nan
             np.testing.assert_allclose(layer(x), x @ bank + 1, atol=1e-5)
+
+
+def test_a_length_derived_from_a_run_time_size_is_not_planned_as_short():
+    frames = sizes.maximum((sizes.symbol("samples") + 128) // 160 - 3, 1)
+    assert loops.length_of(sizes.axis("frame", frames)) >= 16
+    assert loops.length_of(sizes.axis("frame", 3), sizes.axis("bin", 5)) == 15

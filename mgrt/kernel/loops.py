@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 from mgrt._core import sizes
@@ -14,6 +15,7 @@ from mgrt.kernel.scalar import Buffer, Scalar
 
 # What a schedule takes a run-time size to be. Schedules never look at the sizes of one call.
 TYPICAL_SIZE = 96
+SHORTEST_TYPICAL = 24  # for an axis such as `n // 32`, which is seldom as short as that would say
 
 
 class Store(NamedTuple):
@@ -176,7 +178,8 @@ def power_of_two(least: int) -> int:
 
 def length_of(*axes: Expr) -> int:
     """How many points some axes have: exactly if that is known, else typically."""
-    return typical(product(map(extent_of, axes)))
+    extents = map(extent_of, axes)
+    return prod(n if isinstance(n, int) else max(typical(n), SHORTEST_TYPICAL) for n in extents)
 
 
 def stride(position: Dim, axis: Expr) -> float:

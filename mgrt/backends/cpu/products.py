@@ -220,7 +220,7 @@ def _tiles(
     tallest = 14 if isinstance(coefficient(found.inputs.attribute.position, row), int) else 8
     for vectors in range(1, min(most, 6) + 1):
         fitting = min((target.registers - 1 - vectors) // vectors, max(tallest, row_lanes))
-        for unroll in range(1, max(min(fitting // row_lanes, typical(height)), vectors == 1) + 1):
+        for unroll in range(1, max(min(fitting // row_lanes, length_of(row)), vectors == 1) + 1):
             yield Loop(column, lanes, vectors), Loop(row, row_lanes, unroll)
 
 
@@ -231,7 +231,7 @@ def _cycles(columns: Loop, rows: Loop | None, weight_bytes: int) -> float:
         extent = extent_of(loop.axis)
         if isinstance(extent, int):
             return [(typical(segment.count), segment.unroll) for segment in loop.segments()]
-        return [(typical(extent) / loop.lanes / loop.unroll, loop.unroll)]
+        return [(length_of(loop.axis) / loop.lanes / loop.unroll, loop.unroll)]
 
     heights = [(n, rows.lanes * unroll) for n, unroll in tiles(rows)] if rows else [(1.0, 1)]
     total = 0.0

@@ -21,7 +21,7 @@ from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, su
 from mgrt.backends.cpu.products import Product, find_product
 from mgrt.backends.cpu.tilings import Tiling, matrices, tilings
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Store, length_of, row_major, typical, variables_in
+from mgrt.kernel.loops import Nest, Store, length_of, row_major, variables_in
 from mgrt.kernel.normal_form import normalize
 from mgrt.kernel.packing import is_packable_now, strided_view
 from mgrt.kernel.scalar import FLOAT32, Buffer, Scalar
@@ -108,7 +108,7 @@ def _cost(found: Product, windows: list[Window], plan: Plan, lanes: int) -> floa
     rows, terms = length_of(*found.rows), length_of(*found.terms)
     columns, points = length_of(*found.columns) / lanes, prod(t.points for t in plan.values())
     for window, tiling in plan.items():
-        rows = rows // length_of(window.row) * typical(_tiles(window, tiling))
+        rows = rows // length_of(window.row) * ceil_div(length_of(window.row), tiling.outputs)
         terms = terms // length_of(window.tap) * tiling.groups
     cost = points * terms * columns * (rows + FETCH)
     if plan:
