@@ -142,7 +142,10 @@ def measure(case: Case, peers: list[str], schedule: Any) -> dict[str, float]:
     scale = 2 if case.dtype.startswith("float") else 60
     arrays = [(rng.random(shape) * scale + 0.1).astype(case.dtype) for shape in case.shapes]
     labels = {"eager": "eager", OURS: "compiled"} | {peer: peer for peer in peers}
-    contestants = {label: _contestant(name, case, arrays) for label, name in labels.items()}
+    # With shared arrays, each would find the caches as warm as the one before had left them.
+    contestants = {
+        label: _contestant(name, case, [x.copy() for x in arrays]) for label, name in labels.items()
+    }
     comparison = compare(case.label, contestants, case.function(np, *arrays), schedule)
     return {labels[label]: seconds for label, seconds in comparison.seconds.items()}
 
@@ -161,7 +164,7 @@ def main() -> None:
     from mgrt.cli.tables import format_time, new_table
     from mgrt.cli.timing import THOROUGH, Schedule
 
-    brief = Schedule(turns=1, batches=3, batch_time=0.002, pause=0.15 * (options.threads > 1))
+    brief = Schedule(turns=2, batches=4, batch_time=0.003, pause=0.15 * (options.threads > 1))
     table = new_table("", *MODES, *options.peers, *(f"ratio, {mode}" for mode in MODES))
     rows = []
     for case in CASES:
