@@ -402,11 +402,11 @@ def test_positions_beyond_32_bits_are_computed_in_64():
 @pytest.mark.parametrize("capability", [80, 90, max(nvrtc.nvrtcGetSupportedArchs()[1])])
 def test_no_kernel_spills_registers(capability, monkeypatch):
     kernels = [kernel for name in CASES for kernel in compiled(name)[1]]
-    flags = ("--ptxas-options=--warn-on-spills,--warning-as-error",)
+    flags = ("--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error")
     flags += tuple(flag for flag in backend.nvrtc.OPTIONS if flag != "--disable-warnings")
     monkeypatch.setattr(backend.nvrtc, "OPTIONS", flags)
     backend.compile_kernels(kernels, capability)
     monkeypatch.setattr(backend, "PRELUDE", f"{backend.PRELUDE}\n#define __launch_bounds__(...)")
     monkeypatch.setattr(backend.nvrtc, "OPTIONS", (*flags, "--maxrregcount=32"))
-    with pytest.raises(mgrt.DeviceError, match="spill"):
+    with pytest.raises(mgrt.DeviceError, match="are spilled"):
         backend.compile_kernels(compiled("tiled-large")[1], capability)

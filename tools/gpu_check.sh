@@ -42,7 +42,8 @@ sanitizer() {
     for tool in memcheck racecheck synccheck; do
         in_time compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
             "$python" -m pytest -q --tb=short -p no:cacheprovider \
-            tests/test_cuda_{schedules,library,routines}.py -k "computes or level or updates" 2>&1 | sed "s/^/$tool: /" &
+            tests/test_cuda_{schedules,library,routines}.py -k "computes or level or updates" 2>&1 |
+            sed "s/^/$tool: /" &
         jobs+=($!)
     done
     for job in "${jobs[@]}"; do wait "$job" || failed=1; done

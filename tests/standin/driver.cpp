@@ -808,7 +808,9 @@ CUresult cuGraphExecKernelNodeSetParams(
     return describe(given, executable->nodes[node->position]);
 }
 
-CUresult cuGraphExecChildGraphNodeSetParams(CUgraphExec executable, CUgraphNode node, CUgraph child) {
+CUresult cuGraphExecChildGraphNodeSetParams(
+    CUgraphExec executable, CUgraphNode node, CUgraph child
+) {
     IN_CONTEXT;
     REQUIRE(node->graph == executable->source && !node->function, INVALID_VALUE);
     REQUIRE(child->captured.size() == node->child.size(), INVALID_VALUE);

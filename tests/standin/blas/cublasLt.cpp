@@ -201,7 +201,8 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
 }
 
 cublasStatus_t cublasLtMatrixLayoutCreate(
-    cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows, uint64_t columns, int64_t pitch
+    cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows, uint64_t columns,
+    int64_t pitch
 ) {
     COUNTED;
     REQUIRE(0 < rows && rows <= INT32_MAX && 0 < columns && columns <= INT32_MAX, INVALID_VALUE);
