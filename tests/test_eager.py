@@ -4,6 +4,7 @@ import gc
 import pickle
 import subprocess
 import sys
+import weakref
 from functools import partial
 
 import numpy as np
@@ -167,6 +168,27 @@ def test_a_repeated_write_reads_what_overlaps_it_first():
         x[:4][mgrt.asarray(order)] = x[source]
         expected[:4][order] = expected[source].copy()
         assert x.numpy().tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("scalar", [np.float64(0.1), np.float16(3), np.int64(-7), np.uint8(200)])
+def test_a_numpy_scalar_keeps_its_dtype(scalar):
+    for values in (X, X.astype(np.int8), X.T):
+        x = mgrt.asarray(values.copy(order="K"))
+        np.testing.assert_array_equal((x * scalar).numpy(), values * scalar, strict=True)
+        np.testing.assert_array_equal(
+            mgrt.full_like(x, scalar, dtype=float).numpy(), np.full(x.shape, float(scalar))
+        )
+    x[0, 0, 0], x[1] = scalar, scalar
+    assert x.numpy()[0, 0, 0] == x.numpy()[1].min() == x.numpy()[1].max() == np.float32(scalar)
+
+
+def test_a_recycled_tensor_is_a_new_one():
+    source = np.ones((2, 2, 2, 2, 2))
+    watched, view = weakref.ref(source), mgrt.asarray(source)[0]
+    seen = weakref.ref(first := view[0])
+    del source, view, first
+    assert watched() is None and seen() is None
+    assert [mgrt.zeros((1,) * rank).ndim for rank in (6, 2, 6, 0)] == [6, 2, 6, 0]
 
 
 def test_recipes_are_bounded_and_sizes_compile_nothing():

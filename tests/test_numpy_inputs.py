@@ -35,9 +35,9 @@ def zeros(array):
     return mgrt.zeros(array.shape)
 
 
-def written(key, array):
-    x = zeros(array)
-    x[key] = array
+def written(key, value, like):
+    x = zeros(like)
+    x[key] = value
     return x
 
 
@@ -75,8 +75,9 @@ PATHS = {
     "concat": lambda a: mgrt.concat([a]),
     "view": lambda a: mgrt.reshape(a, a.shape),
     "nn": nn.relu,
-    "assigned": lambda a: written(..., a),
-    "assigned by index": lambda a: written(np.arange(len(a)), a),
+    "assigned": lambda a: written(..., a, a),
+    "assigned in a list": lambda a: written(None, [a], a),
+    "assigned by index": lambda a: written(np.arange(len(a)), a, a),
     "index": lambda a: mgrt.arange(6.0)[a.astype(a.dtype.str.replace("f", "i"))],
     "add_update": lambda a: mgrt.add_update(zeros(a), a),
     "relayout": lambda a: mgrt.relayout(zeros(a), a),

@@ -19,7 +19,7 @@ from mgrt._core.node cimport HOST, READ, WRITE, CompNode, External
 from mgrt._core.program cimport Plan, Program, ResultForm
 from mgrt._core.sequencer cimport Script
 from mgrt._core.tensor cimport Tensor, as_tensor, copy_of, new_tensor
-from mgrt._core.tuples cimport set_item
+from mgrt._core.tuples cimport fill_item
 
 from contextlib import suppress
 
@@ -89,7 +89,7 @@ cdef class Call:
                 result = targets[index]
             else:
                 result = _add_result(self, plan, &program.result_forms[index])
-            set_item(results, index, result)
+            fill_item(results, index, result)
 
         cdef bint writes = targets is not None or len(program.written) > 0
         cdef ordering.Claim claim
@@ -130,7 +130,7 @@ cdef int _run_script(Call call, Plan plan, tuple results, tuple targets) except 
             tensor, taken = <Tensor>late[taken], taken + 1
             if targets is not None:
                 _check_target(index, targets[index], tensor.dtype, tensor.shape)
-            set_item(results, index, tensor if call.has_tensors else _as_ndarray(tensor))
+            fill_item(results, index, tensor if call.has_tensors else _as_ndarray(tensor))
             Py_DECREF(None)  # which held its place
     program.first_script = None
 

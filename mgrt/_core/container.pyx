@@ -2,10 +2,11 @@
 """Each node's operator container: the one-operator programs behind eager execution.
 
 Their sizes are symbolic, so a program serves every call with its dtypes and class of layout.
-Elementwise work on contiguous operands of one shape launches its kernel directly, whatever the size.
+Elementwise work on contiguous operands of one shape launches its kernel directly, at any size.
 """
 
 cimport cython
+cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
@@ -56,6 +57,8 @@ from mgrt._core.errors import DeviceError, GraphError
 from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.program import ArgumentSpec, Results
 from mgrt._core.sizes import symbol
+
+cnp.import_array()
 
 cdef Environment env = _env
 
@@ -178,6 +181,7 @@ cdef inline Tensor _run_direct(object primitive, PyObject** operands, int count)
         return None
 
     cdef int64_t[1 + MAX_OPERANDS] externals
+    cdef int64_t[MAX_OPERANDS] scalars  # the elements of NumPy's
     cdef uint64_t key = env.fingerprint + 1
     cdef PyObject* operand
     cdef int kind
@@ -197,6 +201,10 @@ cdef inline Tensor _run_direct(object primitive, PyObject** operands, int count)
             externals[index] = PyLong_AsLongLongAndOverflow(<object>operand, &overflow)
             if overflow:
                 return None
+        elif (<Tensor>like).device is HOST and isinstance(<object>operand, cnp.number):
+            kind = SCALAR | dtype_code(cnp.PyArray_DescrFromScalar(<object>operand))
+            cnp.PyArray_ScalarAsCtype(<object>operand, &scalars[index])
+            externals[index] = <int64_t>&scalars[index]
         else:
             return None
         key = key << 8 | kind
@@ -350,7 +358,8 @@ cdef Direct _compile_direct(
 
 cdef tuple _promote(object primitive, list operands):
     return tuple(primitive.promote(*[
-        operand.dtype if type(operand) is Tensor else type(operand) for operand in operands
+        operand.dtype if isinstance(operand, (Tensor, cnp.generic)) else type(operand)
+        for operand in operands
     ]))
 
 
@@ -409,7 +418,9 @@ cdef Tensor _run_broadcast(object primitive, list operands, Recipe recipe):
 
 cdef object _plain(object operand):
     """A Tensor, or a Python number of exactly the built-in type."""
-    if isinstance(operand, (int, float)) and not isinstance(operand, np.generic):
+    if isinstance(operand, (cnp.ndarray, cnp.generic)):
+        return as_tensor(operand)
+    if isinstance(operand, (int, float)):
         return int(operand) if isinstance(operand, int) else float(operand)
     check_unmasked(operand)
     return as_tensor(np.asarray(operand) if isinstance(operand, (list, tuple)) else operand)

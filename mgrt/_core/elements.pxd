@@ -23,6 +23,12 @@ cdef inline bint is_small_int(object number, int64_t* value) noexcept:
     return False
 
 
+cdef inline bint is_number(object value) noexcept:
+    if type(value) is float or type(value) is int or type(value) is bool:
+        return True
+    return isinstance(value, cnp.generic) and isinstance(value, (cnp.floating, cnp.integer))
+
+
 cdef inline int write_number(char* element, int code, object number) except -1:
     cdef int64_t value
     if type(number) is float and code == FLOAT32:

@@ -165,7 +165,8 @@ cdef object _learn(
             return result
     else:
         operands = tuple([<object>signature.operands[index] for index in range(signature.count)])
-        result = recipe.learn_program(container.variants(key, _trace), operands, reading.sizes, None)
+        programs = container.variants(key, _trace)
+        result = recipe.learn_program(programs, operands, reading.sizes, None)
     container.add(recipe, signature, key)
     return result
 
@@ -281,7 +282,9 @@ cdef bint _read_other(Reading* reading, object value, Role role, int depth) exce
         return role != ARRAY and _read_items(reading, value, LIST, role, depth)
     if cnp.PyArray_CheckExact(value):
         return (role == ARRAY or role == INDEX or role == ITEM) and _read_ndarray(reading, value)
-    if isinstance(value, cnp.integer) and role != ARRAY:
+    if isinstance(value, (cnp.floating, cnp.integer)) and role == ARRAY:
+        return _read_ndarray(reading, cnp.PyArray_FROM_O(value))
+    if isinstance(value, cnp.integer):
         return _read_int(reading, _held(reading, int(value)), role)
     return False
 

@@ -60,7 +60,8 @@ cdef class Recipe:
     cdef CompNode node
     cdef Variants variants  # None if it runs no program
     cdef Plan plan          # None if it depends on more than the signature
-    cdef Context context    # None unless the plan is brief enough to keep the GIL, and has no arena
+    cdef bint brief         # whether the plan runs on the host, and keeps the GIL
+    cdef Context context    # its own, if the plan is brief and has no arena
     cdef vector[External] externals
     cdef vector[int] written
     cdef vector[Layout] results

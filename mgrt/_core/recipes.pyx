@@ -19,11 +19,11 @@ from mgrt._core.dtypes cimport item_size
 from mgrt._core.env cimport settings
 from mgrt._core.layout cimport Span, overlap
 from mgrt._core.node cimport HOST, READ, WRITE, CompNode, External
-from mgrt._core.program cimport Plan, Program, ResultForm
+from mgrt._core.program cimport Context, Plan, Program, ResultForm
 from mgrt._core.sequencer cimport Script
 from mgrt._core.tensor cimport Tensor, copy_of, new_tensor, new_view
 from mgrt._core.trees cimport flatten, unflatten
-from mgrt._core.tuples cimport set_item
+from mgrt._core.tuples cimport fill_item
 from mgrt._core.variants cimport Variants
 
 cdef enum:
@@ -90,7 +90,8 @@ cdef class Recipe:
             for result in results:
                 _add_result(self, result, -1, NULL)
             _list_externals(self, program, operands + results)
-            if self.node is HOST and plan.nbytes == 0 and _is_brief(plan):
+            self.brief = self.node is HOST and _is_brief(plan)
+            if self.brief and plan.nbytes == 0:
                 self.context = plan.new_context()
             self.plan = plan
         return _returned(self.structure, results, given)
@@ -252,11 +253,11 @@ cdef tuple _run_for_all(Recipe recipe, const Signature* signature):
         if not forms[index].late:
             result = _new_result(recipe, index)
             addresses[index] = <int64_t>result.data
-            set_item(results, index, result)
+            fill_item(results, index, result)
     cdef list late = _launch(recipe, signature, addresses)
     for index in range(recipe.results.size()):
         if forms[index].late:
-            set_item(results, index, late[taken])
+            fill_item(results, index, late[taken])
             taken += 1
     return results
 
@@ -293,11 +294,14 @@ cdef inline void _fill(
 
 cdef inline list _launch(Recipe recipe, const Signature* signature, const int64_t* results):
     """Returns the results whose sizes only the run knew, if it had a script."""
-    if recipe.context is None or settings.observing or not ordering.is_idle():
+    cdef Context context = recipe.plan.program.idle if recipe.context is None else recipe.context
+    if not (recipe.brief and context is not None and context.serial == recipe.plan.serial):
+        return _launch_in_turn(recipe, signature, results)
+    if settings.observing or not ordering.is_idle():
         return _launch_in_turn(recipe, signature, results)
     # It keeps the GIL, so no other run can come between.
     _fill(recipe.externals.data(), recipe.externals.size(), signature, results)
-    recipe.context.launcher.run(
+    context.launcher.run(
         recipe.externals.data(), recipe.externals.size(), recipe.plan.program
     )
 

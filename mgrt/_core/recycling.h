@@ -1,5 +1,6 @@
-// A free list for Tensor, which is final and has no GC header. Cython's own `freelist` is only
-// for types without a base class. The GIL guards it.
+// A free list for one final extension type that has no GC header. Cython's own `freelist` is only
+// for types without a base class. Objects wait here whole, so that neither their constructor nor
+// their destructor runs. The GIL guards it.
 #pragma once
 
 #include <Python.h>
@@ -8,32 +9,36 @@ namespace mgrt {
 
 struct Recycler {
     static constexpr int capacity = 64;
-    static inline void* spare[capacity];
+    static inline PyObject* spare[capacity];
     static inline int count = 0;
-
-    static PyObject* allocate(PyTypeObject* type, Py_ssize_t items) {
-        if (count == 0) return PyType_GenericAlloc(type, items);
-        return PyObject_Init(static_cast<PyObject*>(spare[--count]), type);
-    }
-
-    static PyObject* refuse(PyTypeObject*, PyObject*, PyObject*) {
-        return PyErr_Format(PyExc_TypeError, "make a Tensor with mgrt.asarray");
-    }
-
-    static void release(void* memory) {
-        if (count == capacity) return PyObject_Free(memory);
-        spare[count++] = memory;
-    }
+    static inline destructor destroy;
 };
 
-// A module may call this for one type only. An instance's C fields are not zeroed, so from now on
-// only that module, which calls the constructor directly and sets them all, can make one.
-inline void recycle_instances(PyObject* cls) {
+inline bool has_spare() { return Recycler::count > 0; }
+
+// An object that was let go, with its fields as `empty` left them.
+inline PyObject* recycled() {
+    PyObject* object = Recycler::spare[--Recycler::count];
+    return PyObject_Init(object, Py_TYPE(object));
+}
+
+// `empty` drops what a waiting object must not hold, or returns 0 if it is not to wait.
+template <int (*empty)(PyObject*)>
+void retire(PyObject* object) {
+    char* weak = reinterpret_cast<char*>(object) + Py_TYPE(object)->tp_weaklistoffset;
+    bool waits = *reinterpret_cast<PyObject**>(weak) == nullptr && empty(object);
+    if (!waits || Recycler::count == Recycler::capacity) return Recycler::destroy(object);
+    Recycler::spare[Recycler::count++] = object;
+}
+
+inline void replace_destructor(PyObject* cls, destructor replacement) {
     PyTypeObject* type = reinterpret_cast<PyTypeObject*>(cls);
-    if (PyType_IS_GC(type)) return;
-    type->tp_alloc = Recycler::allocate;
-    type->tp_new = Recycler::refuse;
-    type->tp_free = Recycler::release;
+    if (PyType_IS_GC(type) || type->tp_weaklistoffset <= 0) return;
+    Recycler::destroy = type->tp_dealloc;
+    type->tp_dealloc = replacement;
 }
 
 }  // namespace mgrt
+
+// A module may use this for one type only.
+#define mgrt_recycle_instances(cls, empty) mgrt::replace_destructor(cls, mgrt::retire<empty>)

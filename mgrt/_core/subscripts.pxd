@@ -14,8 +14,8 @@ from mgrt._core.layout cimport MAX_RANK, Axes
 cdef extern from *:
     """
     #define mgrt_mapping(cls) ((PyTypeObject*)(cls))->tp_as_mapping
-    #define mgrt_get_item(cls, self, key) mgrt_mapping(cls)->mp_subscript(self, key)
-    #define mgrt_set_item(cls, self, key, value) mgrt_mapping(cls)->mp_ass_subscript(self, key, value)
+    #define mgrt_get_item(cls, ...) mgrt_mapping(cls)->mp_subscript(__VA_ARGS__)
+    #define mgrt_set_item(cls, ...) mgrt_mapping(cls)->mp_ass_subscript(__VA_ARGS__)
     """
     # A base class's `__getitem__` and `__setitem__`, without their wrappers.
     object get_item "mgrt_get_item" (object cls, object self, object key)

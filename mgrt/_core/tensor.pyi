@@ -18,6 +18,7 @@ class Tensor(Array, Buffer):
     device: Final[CompNode]
     writable: Final[bool]
 
+    def __init__(self, *arguments: object) -> None: ...
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property
@@ -28,6 +29,11 @@ class Tensor(Array, Buffer):
 
     @property
     def ndim(self) -> int: ...
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+
+    def __len__(self) -> int: ...
     @property
     def dtype(self) -> cnp.dtype: ...
     @property
@@ -72,6 +78,9 @@ class Tensor(Array, Buffer):
 
     def reshape(self, *shape):
         """The same elements in another shape: a view where the strides allow."""
+
+    def transpose(self, *axes):
+        """A view with the axes in the given order, or reversed."""
 
     def copy(self):
         """A contiguous array that shares nothing with this one."""

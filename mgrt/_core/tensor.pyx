@@ -5,6 +5,7 @@ cimport numpy as cnp
 from cpython.buffer cimport PyObject_GetBuffer
 from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
+from cpython.tuple cimport PyTuple_New
 from libc.stdint cimport int64_t
 from libc.string cimport memmove, memset
 
@@ -12,12 +13,13 @@ from mgrt._core cimport ordering
 from mgrt._core.array cimport Array, current_graph
 from mgrt._core.copying cimport Copy, arrange, host_launch, is_transpose
 from mgrt._core.dtypes cimport UINT8, UINT32, dtype_code, item_size, numpy_dtype
-from mgrt._core.elements cimport is_small_int, read_number, write_number
+from mgrt._core.elements cimport is_number, is_small_int, read_number, write_number
 from mgrt._core.layout cimport MAX_RANK, Axes, Span, overlap, reshape_steps, span_of
 from mgrt._core.memory cimport Storage, allocate, borrow
 from mgrt._core.ndarrays cimport may_write, ndarray_over, refuse_masked
 from mgrt._core.node cimport HOST, CompNode, Launch, as_node
 from mgrt._core.subscripts cimport Selection, get_item, select, set_item
+from mgrt._core.tuples cimport fill_item
 
 import operator
 
@@ -25,6 +27,7 @@ import numpy as np
 
 from mgrt._core.env import env
 from mgrt._core.errors import GraphError, OutOfMemoryError
+from mgrt._core.ndarrays import check_unmasked
 
 cdef extern from *:
     """
@@ -33,8 +36,10 @@ cdef extern from *:
     void clear_owner "mgrt_clear_owner" (Py_buffer* view)
     bint multiply_overflows "__builtin_mul_overflow" (int64_t, int64_t, int64_t*) nogil
 
-cdef extern from "recycling.h" namespace "mgrt":
-    void recycle_instances(object cls)
+cdef extern from "recycling.h":
+    void recycle_instances "mgrt_recycle_instances" (object cls, bint (*empty)(PyObject*) noexcept)
+    bint has_spare "mgrt::has_spare" ()
+    object recycled "mgrt::recycled" ()
 
 cdef enum:
     LARGE_COPY = 1 << 18  # elements; it may be worth compiling a kernel
@@ -42,7 +47,7 @@ cdef enum:
     SMALL_COPY = 16384  # elements; it is not worth threads, or handing the GIL over
 
 cnp.import_array()
-recycle_instances(Tensor)
+recycle_instances(Tensor, _empty)
 
 as_node("cpu")  # which sets HOST
 
@@ -51,6 +56,9 @@ as_node("cpu")  # which sets HOST
 @cython.no_gc
 cdef class Tensor(Array):
     """An array on a comp node. Make one with `mgrt.asarray` or another creation function."""
+
+    def __init__(self, *arguments: object) -> None:
+        raise TypeError("make a Tensor with mgrt.asarray")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,6 +76,14 @@ cdef class Tensor(Array):
     @property
     def ndim(self) -> int:
         return self.rank
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self.count
+
+    def __len__(self) -> int:
+        return self.extents[0] if self.rank else Array.__len__(self)
 
     @property
     def dtype(self) -> np.dtype:
@@ -238,6 +254,16 @@ cdef class Tensor(Array):
         return Array.reshape(self, *shape)
 
     @cython.binding(False)
+    def transpose(self, *axes):
+        """A view with the axes in the given order, or reversed."""
+        cdef tuple order = _one_or_many(axes)
+        if current_graph() is None and len(order) == self.rank:
+            view = _permuted(self, PySequence_Fast_ITEMS(order))
+            if view is not None:
+                return view
+        return Array.transpose(self, *axes)
+
+    @cython.binding(False)
     def copy(self):
         """A contiguous array that shares nothing with this one."""
         if current_graph() is None and self.count <= SMALL_COPY and self.device is HOST:
@@ -246,8 +272,15 @@ cdef class Tensor(Array):
 
     def __getitem__(self, key: object) -> Tensor:
         cdef Selection selection
-        if current_graph() is None and select(&selection, key, self.rank, self.extents, self.steps):
-            return _selected(self, &selection)
+        cdef int64_t index
+        if current_graph() is None:
+            if is_small_int(key, &index) and self.rank and 0 <= index < self.extents[0]:
+                index *= self.steps[0] * item_size(self.code)
+                return _view(
+                    self, self.data + index, self.rank - 1, self.extents + 1, self.steps + 1
+                )
+            if select(&selection, key, self.rank, self.extents, self.steps):
+                return _selected(self, &selection)
         return get_item(Array, self, key)
 
     def __setitem__(self, key: object, value: object) -> None:
@@ -256,10 +289,7 @@ cdef class Tensor(Array):
             &selection, key, self.rank, self.extents, self.steps
         ):
             set_item(Array, self, key, value)
-        elif (
-            selection.rank == 0 and (type(value) is float or type(value) is int)
-            and self.writable and _is_free(self)
-        ):
+        elif selection.rank == 0 and is_number(value) and self.writable and _is_free(self):
             write_number(self.data + selection.offset * item_size(self.code), self.code, value)
         elif not _assigned(self, &selection, value):
             if isinstance(value, Array) and type(value) is not Tensor:
@@ -269,7 +299,7 @@ cdef class Tensor(Array):
 
 
 cdef inline bint _resolve(tuple sizes, int64_t count, int64_t* extents) noexcept:
-    """Whether these are positive ints, and at most one -1, that make a shape of `count` elements."""
+    """Whether these are positive ints and at most one -1, for a shape of `count` elements."""
     cdef int64_t known = 1
     cdef Py_ssize_t axis, unknown = -1
     if len(sizes) > MAX_RANK:
@@ -393,7 +423,11 @@ cdef class Lease:
 
 
 cdef tuple _as_tuple(const int64_t* axes, int rank):
-    return tuple([axes[axis] for axis in range(rank)])
+    cdef tuple values = PyTuple_New(rank)
+    cdef int axis
+    for axis in range(rank):
+        fill_item(values, axis, axes[axis])
+    return values
 
 
 cdef int _read_axes(object values, int64_t* axes) except -1:
@@ -419,17 +453,27 @@ cdef inline int64_t _count(int rank, const int64_t* extents, int size) except -1
     return count
 
 
+cdef inline bint _empty(PyObject* tensor) noexcept:
+    """Lets go of a dead tensor's memory. One of the host keeps its node, for the next to use."""
+    if (<Tensor>tensor).device is not HOST or (<Tensor>tensor).outer_axes is not None:
+        return False
+    (<Tensor>tensor)._storage = None
+    return True
+
+
 cdef inline Tensor _describe(
     CompNode node, int code, int rank, const int64_t* extents, const int64_t* steps
 ):
     """A tensor that has everything but its memory."""
-    cdef Tensor tensor = Tensor.__new__(Tensor)
+    cdef Tensor tensor = <Tensor>recycled() if has_spare() else Tensor.__new__(Tensor)
     tensor.extents = tensor.inline_axes
     if rank > INLINE_RANK:
         tensor.outer_axes = bytearray(2 * rank * sizeof(int64_t))
         tensor.extents = <int64_t*><char*>tensor.outer_axes
     tensor.steps = tensor.extents + rank
-    tensor.device, tensor.code, tensor.rank = node, code, rank
+    tensor.code, tensor.rank = code, rank
+    if tensor.device is not node:
+        tensor.device = node
     cdef int64_t count = 1
     cdef bint contiguous = True
     cdef int axis
@@ -452,6 +496,12 @@ cdef Tensor new_tensor(CompNode node, int code, int rank, const int64_t* extents
 
 
 cdef Tensor new_view(
+    Tensor base, char* data, int rank, const int64_t* extents, const int64_t* steps
+):
+    return _view(base, data, rank, extents, steps)
+
+
+cdef inline Tensor _view(
     Tensor base, char* data, int rank, const int64_t* extents, const int64_t* steps
 ):
     cdef Tensor view = _describe(base.device, base.code, rank, extents, steps)
@@ -492,7 +542,7 @@ cdef Tensor _stretched(Tensor source, int rank, const int64_t* extents):
 
 cdef inline Tensor _selected(Tensor tensor, const Selection* selection):
     cdef char* data = tensor.data + selection.offset * item_size(tensor.code)
-    return new_view(tensor, data, selection.rank, selection.extents, selection.steps)
+    return _view(tensor, data, selection.rank, selection.extents, selection.steps)
 
 
 cdef inline Tensor _permuted(Tensor tensor, PyObject** order):
@@ -533,16 +583,18 @@ cdef inline bint _is_free(Tensor tensor) noexcept:
 
 cdef bint _assigned(Tensor tensor, const Selection* selection, object value) except -1:
     """Whether it wrote a number, or an array that needs no cast, to the selected elements."""
-    cdef bint number = type(value) is float or type(value) is int or type(value) is bool
     cdef int64_t element
     cdef Axes steps
-    if number and tensor.writable and tensor.device is HOST:
+    if is_number(value) and tensor.writable and tensor.device is HOST:
         write_number(<char*>&element, tensor.code, value)
         memset(steps, 0, selection.rank * sizeof(int64_t))
         _copy_on_host(_selected(tensor, selection), <char*>&element, steps)
         return True
+    if type(value) is list:
+        check_unmasked(value)
+        value = np.asarray(value, numpy_dtype(tensor.code))
     if cnp.PyArray_CheckExact(value) and value.dtype is numpy_dtype(tensor.code):
-        value = from_numpy(value)
+        value = as_tensor(value)
     if type(value) is not Tensor or (<Tensor>value).code != tensor.code:
         return False
     if (<Tensor>value).rank > selection.rank:
@@ -659,8 +711,8 @@ cpdef Tensor as_tensor(object array):
     """A Tensor itself, or one that shares (where it can) a NumPy or DLPack array."""
     if type(array) is Tensor:
         return array
-    if cnp.PyArray_Check(array) or isinstance(array, np.generic):
-        return from_numpy(array)
+    if cnp.PyArray_Check(array) or isinstance(array, cnp.generic):
+        return _from_numpy(array, HOST, None)
     return from_dlpack(array)
 
 
@@ -668,8 +720,11 @@ def from_numpy(
     array: object, node: CompNode | str | None = None, copy: bool | None = None
 ) -> Tensor:
     """A NumPy array as a Tensor. Unless `copy` says otherwise, it shares the memory if it can."""
-    cdef CompNode target = HOST if node is None else as_node(node)
-    cdef cnp.ndarray source = array if cnp.PyArray_Check(array) else np.asarray(array)
+    return _from_numpy(array, HOST if node is None else as_node(node), copy)
+
+
+cdef Tensor _from_numpy(object array, CompNode target, object copy):
+    cdef cnp.ndarray source = array if cnp.PyArray_Check(array) else cnp.PyArray_FROM_O(array)
     refuse_masked(source)
     cdef int code = dtype_code(source.descr), axis
     cdef bint readable = cnp.PyArray_ISALIGNED(source) and cnp.PyArray_ISNOTSWAPPED(source)

@@ -3,6 +3,6 @@ from cpython.tuple cimport PyTuple_SET_ITEM
 
 
 # Fills a place in a tuple that nothing else has seen yet.
-cdef inline void set_item(tuple items, Py_ssize_t index, object item) noexcept:
+cdef inline void fill_item(tuple items, Py_ssize_t index, object item) noexcept:
     Py_INCREF(item)
     PyTuple_SET_ITEM(items, index, item)

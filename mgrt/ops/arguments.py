@@ -97,6 +97,14 @@ def converted(x: ArrayLike, dtype: np.dtype, device: Device = None) -> Array:
 
 def promoted(*operands: ArrayLike) -> list[Array]:
     """The operands as arrays of their common dtype; host data joins the Tensors on their node."""
+    first = operands[0]
+    if type(first) is Var or (type(first) is Tensor and current_graph() is None):
+        kind, dtype = type(first), first.dtype
+        for x in operands:  # mostly nothing has to change, which is quick to see
+            if type(x) is not kind or x.weak or x.dtype is not dtype:
+                break
+        else:
+            return list(operands)
     dtype, device = promote(*map(type_of, operands)), device_of(*operands)
     return [converted(x, dtype, device) for x in operands]
 

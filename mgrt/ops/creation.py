@@ -14,7 +14,7 @@ from mgrt._core.env import env
 from mgrt._core.errors import GraphError
 from mgrt._core.graph import Graph
 from mgrt._core.guards import Size, as_size, size_max
-from mgrt._core.ndarrays import check_unmasked
+from mgrt._core.ndarrays import check_unmasked, widest_number
 from mgrt._core.node import as_node
 from mgrt._core.primitive import Composite
 from mgrt._core.tensor import Tensor, from_numpy
@@ -76,11 +76,14 @@ def asarray(
 
     It shares memory with `obj` where it can, unless `copy=True`. `copy=False` raises if it cannot.
     """
-    if dtype is None and current_graph() is None:
-        if type(obj) is np.ndarray and not isinstance(device, Graph):
+    if current_graph() is None and (device is None or not isinstance(device, Graph)):
+        if type(obj) is np.ndarray and dtype is None:
             return from_numpy(obj, device, copy)
-        if type(obj) is Tensor and device is None and not copy:
+        if type(obj) is Tensor and dtype is device is None and not copy:
             return obj
+        if copy is not False and device is None and (kind := widest_number(obj)):
+            default = env.default_float if kind is float else kind
+            return from_numpy(np.array(obj, default if dtype is None else as_dtype(dtype)))
     if isinstance(obj, bool | int | float | Size | list | tuple):
         if copy is False:
             raise ValueError(f"an array cannot share memory with a {type(obj).__name__}")

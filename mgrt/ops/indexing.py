@@ -93,12 +93,12 @@ def setitem(x: Array, key: Index, value: ArrayLike) -> None:
     if uniform and len(arrays) == 1 and _is_mask(arrays[0]) and 0 not in arrays[0].dims:
         _write_masked(view, first, arrays[0], value)
     else:
-        # Found apart, so that a bad index raises before anything is written.
-        flat = _flat(view, first, widths, *selection.indices())
-        _write_scattered(view, first, sum(widths), flat, value)
+        _write_scattered(view, first, widths, value, *selection.indices())
 
 
 def _flat(view: Array, first: int, widths: tuple[int, ...], *indices: Array) -> Array:
+    if len(indices) == 1:  # whatever reads it checks it
+        return indices[0]
     ends = pairwise(accumulate(widths, initial=first))
     return flat_index(indices, [math.prod(view.shape[start:end]) for start, end in ends])
 
@@ -108,14 +108,21 @@ def _merged(view: Array, first: int, count: int) -> Array:
     return reshape(view, (*shape[:first], math.prod(shape[first:end]), *shape[end:]))
 
 
+# These are fused as well, for the keys and values that first have to be made into Tensors.
+
+
+@fused
 def _gather(view: Array, first: int, widths: tuple[int, ...], *indices: Array) -> Array:
-    flat = indices[0] if len(indices) == 1 else _flat(view, first, widths, *indices)
+    flat = _flat(view, first, widths, *indices)
     return take(_merged(view, first, sum(widths)), flat, axis=first)
 
 
 @fused
-def _write_scattered(view: Array, first: int, count: int, flat: Array, value: Array) -> None:
-    merged = _merged(view, first, count)
+def _write_scattered(
+    view: Array, first: int, widths: tuple[int, ...], value: Array, *indices: Array
+) -> None:
+    """One program, so that a bad index stops it before anything is written, also on a queue."""
+    flat, merged = _flat(view, first, widths, *indices), _merged(view, first, sum(widths))
     value = _trimmed(value, merged.ndim - 1 + flat.ndim)
     view._assign(reshape(scatter(merged, flat, value, first), view.shape))
 

@@ -148,11 +148,10 @@ def concat(arrays: Sequence[ArrayLike], /, *, axis: int | None = 0) -> Array:
     parts = promoted(*arrays)
     if axis is None:
         parts, axis = [reshape(part, -1) for part in parts], 0
-    attributes = (as_axis(axis, parts[0].ndim),)
-    while len(parts) > _MAX_PARTS:
+    if len(parts) > _MAX_PARTS:
         groups = (parts[i : i + _MAX_PARTS] for i in range(0, len(parts), _MAX_PARTS))
-        parts = [movement.concatenate.apply(tuple(group), attributes) for group in groups]
-    return movement.concatenate.apply(tuple(parts), attributes)
+        return concat([concat(group, axis=axis) for group in groups], axis=axis)
+    return movement.concatenate.apply(tuple(parts), (as_axis(axis, parts[0].ndim),))
 
 
 @fused
