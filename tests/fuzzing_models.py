@@ -182,6 +182,17 @@ def routines(x, indices):
     return y, x[x > 0], mgrt.searchsorted(mgrt.sort(x[0]), x[1])
 
 
+def counts(x, indices):
+    repeated = mgrt.repeat(x[0, :2], indices)
+    return repeated * x[0][x[0] == x[0].max()], x.argmax(1), mgrt.argsort(x, axis=0)
+
+
+def checks(x, indices):
+    picked = x[indices, indices] + mgrt.stop_gradient(x)[0, 0] * x.shape[0]
+    flagged = mgrt.cond(x[0, 0] < 9, lambda: x, lambda: x.reshape(5, 5, 5))
+    return picked, flagged, mgrt.checksum(x)[0]
+
+
 def control(x):
     total, rows = mgrt.scan(lambda total, row: (total + row, total * 2), x[0], x, reverse=True)
     return mgrt.cond(total.sum() > 0, lambda: rows[1:], lambda: -x[:-1])
@@ -199,5 +210,5 @@ def writes(x):
 FUNCTIONS = [
     *((function, [MATRIX]) for function in (views, layer, control, writes)),
     (windows, [IMAGE]),
-    (routines, [MATRIX, np.array([2, 0])]),
+    *((function, [MATRIX, np.array([2, 0])]) for function in (routines, counts, checks)),
 ]

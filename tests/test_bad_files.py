@@ -12,6 +12,9 @@ import pytest
 from onnx_models import floats, parse
 
 import mgrt
+from mgrt._core.graph import primitives
+from mgrt.ops.custom.operators import defined
+from mgrt.transforms.files import container
 
 NAME = '../MARK"*/ </script><img src=x>\n#error {0} %s \\'
 
@@ -35,6 +38,31 @@ def test_mutants_are_right_or_refused(kind):
 @pytest.mark.parametrize("kind", ["onnx", "saved"])
 def test_many_mutants_are_right_or_refused(kind, first):
     fuzz(kind, first, 2000)
+
+
+def test_every_primitive_is_in_a_file_that_is_fuzzed():
+    """A new one may need an entry in `files/preconditions.py`, which fuzzing would show."""
+    files = (container.unpack(fuzzing.saved_file(at))[0] for at in range(len(fuzzing.FUNCTIONS)))
+    fuzzed = {
+        item[key] for file in files for item, key in fuzzing.places(file) if key == "primitive"
+    }
+    plain = {p.name for p in primitives.values() if p.kind.name not in ("ELEMENTWISE", "COMPOSITE")}
+    # A mutant's loop may rightly never end, and the rest need other nodes or operators.
+    assert plain - fuzzed <= {"repeat", "transfer", "host_call", "collective"}
+
+
+def test_a_custom_kernel_gets_only_what_its_signature_says(tmp_path, request):
+    operator = mgrt.define_host_op(np.negative, "float32[n] -> float32[n]", name="negated")
+    request.addfinalizer(lambda: (primitives.pop("negated"), defined.pop("negated")))
+    mgrt.compile(operator).executable(floats(3)).save(tmp_path / "file")
+
+    def shrink_result(document):
+        for item, key in list(fuzzing.places(document)):
+            if key == "primitive" and item[key] == "host_call":
+                item["attributes"][1][0][0] = [1]
+
+    with pytest.raises(mgrt.Error, match="host_call cannot take"):
+        mgrt.load(fuzzing.rewritten((tmp_path / "file").read_bytes(), shrink_result))(floats(3))
 
 
 def oddly_named_model():

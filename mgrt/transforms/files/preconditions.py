@@ -17,6 +17,7 @@ from mgrt._core.guards import SizeContext
 from mgrt._core.limits import check_shape
 from mgrt._core.primitive import Elementwise, Kind, Primitive, cast
 from mgrt._core.sizes import maximum, minimum, nonnegative, product
+from mgrt._core.stretching import distance
 from mgrt.kernel import Dim, Index
 from mgrt.ops.custom.operators import KernelCall, KernelOperator, defined
 from mgrt.ops.primitives.contractions import Window
@@ -95,6 +96,12 @@ def _strided(flat: Value, offset: int, strides: tuple[int, ...], dims: Index) ->
     yield from _within(ends, flat.dims[0], dims)
 
 
+def _stretch(x: Value, dims: Index) -> Conditions:
+    yield len(x.dims) == len(dims)
+    for old, new in zip(x.dims, dims, strict=True):
+        yield -minimum(distance(old, 1), distance(old, new))
+
+
 def _window(x: Value, window: Window, extents: Index) -> Conditions:
     yield len(x.dims) >= 2
     yield from (*window.before, *window.after, *(extent - 1 for extent in extents))
@@ -124,11 +131,13 @@ _OTHERS: dict[str, Callable[..., Iterable[bool | Dim]]] = {
     "update_slice": _update_slice,
     "strided_view": _strided,
     "update_strided": lambda flat, new, *place: _strided(flat, *place, new.dims),  # type: ignore[call-arg]
+    "stretch": _stretch,
     "concatenate": _concatenate,
     "pad": lambda x, fill, *sides: [not fill.dims, *(len(s) == len(x.dims) for s in sides)],
     "matmul": lambda a, b: [min(len(a.dims), len(b.dims)) >= 2],
     "fold": _fold,
     "compact": _compact,
+    "sources": lambda ends, count: [bool((ends.dtype, len(ends.dims)) == (np.int64, 1)), count],
     "refuse": lambda wrong, message: [bool(wrong.dtype == bool)],
 }
 
