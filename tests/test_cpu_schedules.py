@@ -115,7 +115,7 @@ def test_a_one_hot_product_is_a_look_up():
     assert not any("matmul" in str(op) for op in as_exported.executable(wide).ops)
 
 
-@pytest.mark.parametrize("shape", [(200_003,), (150_000, 3), (4 << 15,)])
+@pytest.mark.parametrize("shape", [(200_003,), (150_000, 3), (4 << 15,), (1001, 1100)])
 def test_long_reductions_in_chunks(shape):
     reduce = mgrt.compile(lambda x: (mgrt.sum(x, axis=0), mgrt.max(x, axis=0)))
     for length in (shape[0], 5, shape[0] // 2):

@@ -19,6 +19,8 @@ from mgrt.kernel.scalar import Buffer, Scalar
 UNROLLED_OPERATIONS = 2400  # in one trip; past this, unrolling only costs time to compile
 CHUNK = 1 << 15  # terms of a long reduction in one task
 FEW_RESULTS = 16
+BAND = 128
+LARGE_ARRAY = 1 << 20  # elements
 LONG_ROW = 1024  # masking each part of a join out of a row this long costs more than a kernel
 SHORT_ROW_VECTORS = 8
 MAX_PIECES = 8
@@ -47,15 +49,15 @@ def prepare(nest: Nest) -> list[Nest]:
 
 
 def _in_chunks(nest: Nest) -> list[Nest]:
-    """A long reduction to a few results, as one over chunks that threads can share and a rest."""
+    """A long reduction as one over chunks, which threads can share, and a rest."""
     results = product(map(extent_of, nest.axes))
-    if len(nest.reductions) != 1 or not isinstance(results, int) or results > FEW_RESULTS:
+    if len(nest.reductions) != 1 or not isinstance(results, int):
         return [nest]
     (node,) = nest.reductions
     kind, (long, *inner), guards = node.attribute
     if guards or not node.axes.issuperset(nest.axes):
         return [nest]
-    length = max(CHUNK // length_of(*inner), 1)
+    length = max(CHUNK // length_of(*inner), 1) if results <= FEW_RESULTS else _band(node, results)
     count = extent_of(long) // length
     if length == 1 or (isinstance(count, int) and count < 4):
         return [nest]
@@ -74,6 +76,19 @@ def _in_chunks(nest: Nest) -> list[Nest]:
         total = scalar.combine(kind, total, rest)
     final = nest.rewrite(replace=lambda other: total if other is node else other)
     return [Nest((chunk, *nest.axes), (store,), nest.predicate), final]
+
+
+def _band(reduction: Scalar, results: int) -> int:
+    """The rows in a chunk of a large sum of rows, or 1 for any other reduction.
+
+    A strip of columns then ends while what was prefetched beside it is still in the cache.
+    """
+    long, *inner = reduction.attribute.axes
+    rows, step = extent_of(long), coefficient(_main_position(reduction), long)
+    is_large = isinstance(rows, int) and rows >= 4 * BAND and rows * results >= LARGE_ARRAY
+    if inner or not is_large or step != results or factors(reduction):
+        return 1
+    return length_of(long) // (length_of(long) // max(BAND, CHUNK // results))
 
 
 def _is_unit(position: Dim, axis: Expr) -> bool:
