@@ -26,6 +26,7 @@ waits = [
     failing.wait,
     executable.wait,
     result.numpy,
+    lambda: np.asarray(result),
     lambda: bool(result[0]),
     lambda: executable(host, out=untouched),
     flood,

@@ -217,3 +217,10 @@ def test_finalize_tells_dependents_and_nodes_open_again(name):
     """
     done = run_script(script, cuda=name in GPUS)
     assert (done.stdout, done.stderr) == ("[2. 2.] [2. 2.]\nat exit\n", "")
+
+
+def test_numpy_does_not_swallow_the_error_of_what_it_converts(node):
+    result = look_up(on(node, [99]))
+    with pytest.raises(IndexError):
+        np.asarray(result)
+    assert np.asarray(look_up(on(node, [1]))).tolist() == [11]

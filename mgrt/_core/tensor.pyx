@@ -47,6 +47,10 @@ cdef enum:
     SMALL_COPY = 16384  # elements; it is not worth threads, or handing the GIL over
 
 cnp.import_array()
+
+# NumPy asks for a buffer, drops any exception, and at once calls `__array__`. An error of queued
+# work, like Ctrl-C, is raised only once, so the first of those calls hands it to the second.
+cdef object dropped_error = None
 recycle_instances(Tensor, _empty)
 
 as_node("cpu")  # which sets HOST
@@ -136,14 +140,24 @@ cdef class Tensor(Array):
         return _item(self)
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
+        global dropped_error
+        error, dropped_error = dropped_error, None
+        if error is not None:
+            raise error
         if copy is False and not self.device.addressable:
             raise ValueError(f"NumPy cannot share the memory of {self.device}")
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __getbuffer__(self, Py_buffer* view, int flags):
+        global dropped_error
+        dropped_error = None
         if not self.device.addressable:
             raise BufferError(f"the host cannot address the memory of {self.device}")
-        array = self.numpy()
+        try:
+            array = self.numpy()
+        except BaseException as error:
+            dropped_error = error
+            raise
         clear_owner(view)  # Cython has put None there
         PyObject_GetBuffer(array, view, flags)
 
