@@ -11,3 +11,6 @@ cdef class Binding:
     cdef Py_ssize_t position      # where a dict's entry was last seen, or an outline's length
 
     cpdef bint holds(self) except -1
+
+
+cdef bint all_hold(list bindings) except -1

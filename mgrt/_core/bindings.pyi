@@ -39,8 +39,8 @@ def code(function: object) -> Binding:
 def outline(holder: object, names: frozenset) -> Binding:
     """The class and the `__dict__` of an object, and which of `names` it does not have."""
 
-def frozen(array: object) -> Binding:
-    """That a NumPy array is read-only, and its shape, strides and dtype, which can still be set."""
+def frozen(arrays: object) -> Binding:
+    """That NumPy arrays are read-only, and their shapes, strides and dtypes, which can be set."""
 
 def contents(holder: object) -> Binding:
     """All the items of a list, dict, set, deque or the like."""

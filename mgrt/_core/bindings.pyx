@@ -1,10 +1,13 @@
+# cython: boundscheck=False, wraparound=False
 """Tells, by comparing pointers, whether a name that a traced function reads has been rebound."""
 
 cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING
 from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
-from cpython.object cimport PyObject, PyTypeObject
+from cpython.list cimport PyList_GET_ITEM
+from cpython.object cimport Py_SIZE, PyObject, PyTypeObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
 
 import struct
 import weakref
@@ -17,6 +20,15 @@ cdef extern from "Python.h":
     bint PyWeakref_CheckRefExact(object holder)
     PyObject* PyWeakref_GET_OBJECT(object reference)
     unsigned int PyType_ClearCache()
+
+# Over plain pointers, so that a look at an array counts no references.
+cdef extern from "numpy/arrayobject.h":
+    int PyArray_NDIM(cnp.PyArrayObject*)
+    bint PyArray_ISWRITEABLE(cnp.PyArrayObject*)
+    void* PyArray_DATA(cnp.PyArrayObject*)
+    void* PyArray_DESCR(cnp.PyArrayObject*)
+    cnp.npy_intp PyArray_DIM(cnp.PyArrayObject*, int)
+    cnp.npy_intp PyArray_STRIDE(cnp.PyArrayObject*, int)
 
 cnp.import_array()
 
@@ -34,22 +46,7 @@ cdef class Binding:
 
     cpdef bint holds(self) except -1:
         """Whether the place still holds the same object, or an equal Python number."""
-        cdef Py_ssize_t position = self.position
-        cdef PyObject* key
-        cdef PyObject* value
-        if self.kind == ENTRY and PyDict_Next(self.holder, &position, &key, &value):
-            if key == <PyObject*>self.key and value == <PyObject*>self.value:
-                return True
-        if self.kind == CODE:
-            function = _subject(self)
-            return function is None or PyFunction_GET_CODE(function) == <PyObject*>self.value
-        if self.kind == OUTLINE:
-            return _has_outline(self)
-        if self.kind == CONTENTS:
-            return _same_contents(self.holder, self.value)
-        if self.kind == FROZEN:
-            return _is_frozen_as(<cnp.ndarray>self.holder, <tuple>self.value)
-        return _same(_read(self), self.value)
+        return _holds(self)
 
     def current(self) -> object:
         """What the place holds now."""
@@ -71,6 +68,32 @@ cdef class Binding:
             setattr(self.holder, self.key or "cell_contents", self.value)
         if self.kind == ENTRY:
             PyType_ClearCache()  # the dict may be a class's
+
+
+cdef bint all_hold(list bindings) except -1:
+    cdef Py_ssize_t index = 0
+    while index < len(bindings) and _holds(<Binding>PyList_GET_ITEM(bindings, index)):
+        index += 1
+    return index >= len(bindings)
+
+
+cdef inline bint _holds(Binding binding) except -1:
+    cdef Py_ssize_t position = binding.position
+    cdef PyObject* key
+    cdef PyObject* value
+    if binding.kind == ENTRY and PyDict_Next(binding.holder, &position, &key, &value):
+        if key == <PyObject*>binding.key and value == <PyObject*>binding.value:
+            return True
+    if binding.kind == FROZEN:
+        return _are_frozen_as(<tuple>binding.holder, <tuple>binding.value)
+    if binding.kind == CODE:
+        function = _subject(binding)
+        return function is None or PyFunction_GET_CODE(function) == <PyObject*>binding.value
+    if binding.kind == OUTLINE:
+        return _has_outline(binding)
+    if binding.kind == CONTENTS:
+        return _same_contents(binding.holder, binding.value)
+    return _same(_read(binding), binding.value)
 
 
 cdef int _refill(object container, tuple items) except -1:
@@ -105,36 +128,45 @@ cdef bint _same_contents(object container, tuple items) except -1:
             position += 2
         return True
     now = container if type(container) is list else _contents(container)
-    if len(now) != len(items):
+    if Py_SIZE(now) != len(items):
         return False
-    for item in now:
-        if not _same(item, items[position]):
-            return False
-        position += 1
-    return True
-
-
-cdef inline bint _is_frozen_as(cnp.ndarray array, tuple form) except -1:
-    cdef const cnp.npy_intp* words = <const cnp.npy_intp*>PyBytes_AS_STRING(form[1])
-    cdef int rank = cnp.PyArray_NDIM(array), axis
-    if cnp.PyArray_ISWRITEABLE(array) or <PyObject*>form[0] != <PyObject*>cnp.PyArray_DESCR(array):
-        return False
-    if words[0] != <cnp.npy_intp>cnp.PyArray_DATA(array) or words[1] != rank:
-        return False
-    for axis in range(rank):
-        if words[2 + axis] != cnp.PyArray_DIM(array, axis):
-            return False
-        if words[2 + rank + axis] != cnp.PyArray_STRIDE(array, axis):
+    for position in range(len(items)):
+        if not _same(<object>PySequence_Fast_ITEMS(now)[position], items[position]):
             return False
     return True
 
 
-cdef tuple _form(cnp.ndarray array):
-    cdef int rank = cnp.PyArray_NDIM(array)
-    cdef list words = [<cnp.npy_intp>cnp.PyArray_DATA(array), rank]
-    words += [cnp.PyArray_DIM(array, axis) for axis in range(rank)]
-    words += [cnp.PyArray_STRIDE(array, axis) for axis in range(rank)]
-    return <object>cnp.PyArray_DESCR(array), struct.pack(f"{len(words)}n", *words)
+cdef inline bint _are_frozen_as(tuple arrays, tuple forms) noexcept:
+    cdef const cnp.npy_intp* words = <const cnp.npy_intp*>PyBytes_AS_STRING(forms[0])
+    cdef cnp.PyArrayObject* array
+    cdef Py_ssize_t index
+    cdef cnp.npy_intp changed
+    cdef int rank, axis
+    for index in range(len(arrays)):
+        array = <cnp.PyArrayObject*>PySequence_Fast_ITEMS(arrays)[index]
+        rank = PyArray_NDIM(array)
+        changed = PyArray_ISWRITEABLE(array) | (words[0] ^ rank)
+        changed |= words[1] ^ <cnp.npy_intp>PyArray_DATA(array)
+        changed |= words[2] ^ <cnp.npy_intp>PyArray_DESCR(array)
+        for axis in range(0 if changed else rank):
+            changed |= words[3 + 2 * axis] ^ PyArray_DIM(array, axis)
+            changed |= words[4 + 2 * axis] ^ PyArray_STRIDE(array, axis)
+        if changed:
+            return False
+        words += 3 + 2 * rank
+    return True
+
+
+cdef tuple _forms(tuple arrays):
+    """The words that `_are_frozen_as` compares, and the dtypes whose addresses are among them."""
+    cdef list words = [], dtypes = []
+    cdef cnp.ndarray array
+    for array in arrays:
+        dtypes.append(<object>cnp.PyArray_DESCR(array))
+        words += array.ndim, <cnp.npy_intp>array.data, <cnp.npy_intp>cnp.PyArray_DESCR(array)
+        for axis in range(array.ndim):
+            words += array.shape[axis], array.strides[axis]
+    return struct.pack(f"{len(words)}n", *words), dtypes
 
 
 cdef inline object _subject(Binding binding):
@@ -188,7 +220,7 @@ cdef object _read(Binding binding):
     if binding.kind == CONTENTS:
         return _contents(binding.holder)
     if binding.kind == FROZEN:
-        return _form(binding.holder)
+        return _forms(binding.holder)
     if binding.kind == CELL:
         value = PyCell_GET(binding.holder)
     else:
@@ -238,9 +270,9 @@ def outline(holder: object, frozenset names not None) -> Binding:
     return _loosened(binding)
 
 
-def frozen(array: object) -> Binding:
-    """That a NumPy array is read-only, and its shape, strides and dtype, which can still be set."""
-    return _bind(FROZEN, array, None)
+def frozen(arrays: object) -> Binding:
+    """That NumPy arrays are read-only, and their shapes, strides and dtypes, which can be set."""
+    return _bind(FROZEN, tuple(arrays), None)
 
 
 def contents(holder: object) -> Binding:

@@ -13,7 +13,7 @@ from types import MethodType
 import numpy as np
 
 from mgrt._core.array cimport current_graph
-from mgrt._core.bindings cimport Binding
+from mgrt._core.bindings cimport all_hold
 from mgrt._core.executable cimport Executable
 from mgrt._core.keys cimport typed_key
 from mgrt._core.tensor cimport Tensor
@@ -39,10 +39,7 @@ cdef class Entry:
     cdef list bindings  # filled in by each trace
 
     cdef inline bint is_fresh(self) except -1:
-        for binding in self.bindings:
-            if not (<Binding>binding).holds():
-                return False
-        return True
+        return all_hold(self.bindings)
 
 
 @cython.final

@@ -40,6 +40,10 @@ class Kind(enum.Enum):
 
 # Shape rules run eagerly too, where every size is an int and nothing is ever guarded.
 cdef SizeContext EXACT_SIZES = SizeContext()
+cdef object FLOAT32 = np.dtype(np.float32)
+# Reading a member of an enum is slow.
+cdef tuple ACCUMULATING = (Kind.REDUCTION, Kind.CONTRACTION)
+cdef object CONTROL_KIND = Kind.CONTROL
 # What Python's int arithmetic does, so that an int argument can still be used as a size after it.
 cdef dict SIZE_ARITHMETIC = {
     "add": operator.add,
@@ -130,18 +134,20 @@ cdef class Primitive:
                 vars[0] = stretched_towards(vars[0], *attributes)
             return new_view(vars[0], self, attributes)
         cdef tuple inputs = _values(vars)
-        if self.kind is Kind.REDUCTION or self.kind is Kind.CONTRACTION:
+        if self.kind in ACCUMULATING:
             inputs = tuple([converted(var, _boosted((<Var>var).held.dtype)) for var in vars])
         cdef tuple outputs = graph.insert(self, inputs, attributes)
-        if self.kind is Kind.CONTROL:
+        if self.kind is CONTROL_KIND:
             return tuple([new_var(value) for value in outputs])
         return new_var(outputs[0])
 
 
 cdef object _boosted(object dtype):
     """The dtype to compute in: float32 for a half type, if `env.precision_boost` says so."""
+    if dtype is FLOAT32:
+        return dtype
     is_half = dtype.itemsize == 2 and dtype.kind not in "iu"
-    return np.dtype(np.float32) if is_half and env.precision_boost else dtype
+    return FLOAT32 if is_half and env.precision_boost else dtype
 
 
 cdef tuple _values(list vars):
@@ -174,6 +180,7 @@ cdef class Elementwise(Primitive):
     cdef readonly int arity
     cdef readonly object promote
     cdef dict promotions
+    cdef tuple latest_types, latest_promotion
     cdef dict __dict__
 
     def __init__(self, str name not None, int arity, promote, body, *, vjp=None):
@@ -193,11 +200,14 @@ cdef class Elementwise(Primitive):
         return sizes.broadcast(*[value.dims for value in inputs]), dtype
 
     cdef tuple promoted(self, tuple types):
+        if _are_identical(types, self.latest_types):
+            return self.latest_promotion
         # A dtype is equal to the Python class that it is the default for, so the key holds ids.
         key = tuple([id(kind) if type(kind) is type else kind for kind in types])
         found = self.promotions.get(key)
         if found is None:
             found = self.promotions[key] = tuple(self.promote(*types))
+        self.latest_types, self.latest_promotion = types, found
         return found
 
     cdef object run(self, tuple operands, tuple attributes):
@@ -206,6 +216,7 @@ cdef class Elementwise(Primitive):
     cdef object trace(self, Graph graph, tuple operands, tuple attributes):
         cdef list types = [], given = [], inputs = []
         cdef bint weak = True
+        cdef Py_ssize_t position
         cdef Var var
         for operand in operands:
             if type(operand) is float or type(operand) is int or type(operand) is bool:
@@ -217,11 +228,12 @@ cdef class Elementwise(Primitive):
                 weak &= var.is_weak
             given.append(operand)
         dtypes, dtype = self.promoted(tuple(types))
-        for operand, wanted in zip(given, dtypes):
+        for position in range(len(given)):
+            operand, wanted = given[position], dtypes[position]
             if type(operand) is Var:
                 graph.check_visible((<Var>operand).read())
                 inputs.append(converted(<Var>operand, wanted))
-            elif dtype.kind == "b" and wanted.kind == "i" and operand >= 2**63:
+            elif type(operand) is int and operand >= 2**63 and dtype.kind + wanted.kind == "bi":
                 inputs.append(graph.literal(operand, np.dtype(np.uint64)))  # it is only compared
             else:
                 inputs.append(graph.literal(operand, wanted))
@@ -247,6 +259,16 @@ cdef class Elementwise(Primitive):
             op = graph.append(self, inputs, (), [(dims, dtype)], graph.block)
             graph.share(op, inputs, None)
         return op.output
+
+
+cdef inline bint _are_identical(tuple items, tuple others) noexcept:
+    cdef Py_ssize_t position
+    if others is None or len(items) != len(others):
+        return False
+    for position in range(len(items)):
+        if items[position] is not others[position]:
+            return False
+    return True
 
 
 def _named(name: str) -> Primitive:

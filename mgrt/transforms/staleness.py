@@ -53,7 +53,7 @@ def watched_call(
     # Frozen from the start, since a write by the function itself would happen only this once.
     during = Freezer()
     during.hold(before.arrays)
-    forms = list(map(frozen, before.arrays))
+    forms = frozen(before.arrays)
     try:
         generators = _generators(before)
         states = [_state_of(generator) for generator in generators]
@@ -63,7 +63,7 @@ def watched_call(
                 "the function draws from a NumPy or Python random generator, and every call would "
                 "repeat that one draw; draw outside it and pass the numbers as an argument"
             )
-        if not all(form.holds() for form in forms):
+        if not forms.holds():
             raise TraceError(
                 "the function sets the shape, dtype or flags of a captured NumPy array, which only "
                 "its first call would do; take a view with reshape or view, or make it a Tensor"
@@ -85,7 +85,7 @@ def watched_call(
         # What the function only logs to, such as a count of its traces, is not one of its inputs.
         logs = {_identity(each) for each in changed if _is_plain(each.current())}
         watched[:] = overtaken + [each for each in after.bindings if _identity(each) not in logs]
-        watched += *map(frozen, arrays.values()), *after.outlines()
+        watched += after.outlines() + ([frozen(arrays.values())] if arrays else [])
     finally:
         during.release()
     return results
