@@ -16,8 +16,8 @@ import numpy as np
 from mgrt._core.dtypes import as_dtype
 from mgrt._core.env import env
 from mgrt._core.errors import GraphError
-from mgrt._core.graph import located
 from mgrt._core.guards import TraceError
+from mgrt._core.provenance import located
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, current_graph
 from mgrt.kernel.scalar import is_float

@@ -199,6 +199,13 @@ def test_recipes_are_bounded_and_sizes_compile_nothing():
     assert len(gc.get_objects()) - before[1] < 20_000
 
 
+@pytest.mark.parametrize("huge", [sys.maxsize, -sys.maxsize - 1, 2**31 - 1])
+def test_a_huge_bound_or_shift_is_no_error(huge):
+    x = mgrt.asarray(X)
+    assert np.array_equal(x[[1, 0], :huge].numpy(), X[[1, 0], :huge])
+    assert np.array_equal(mgrt.roll(x, huge, axis=1).numpy(), np.roll(X, huge, axis=1))
+
+
 def test_errors_give_sizes_as_numbers():
     x = mgrt.asarray(X[0])
     with pytest.raises(mgrt.GraphError, match=r"\(3, 4\) by \(3, 4\)"):

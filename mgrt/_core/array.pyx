@@ -215,7 +215,8 @@ cdef class Array:
 
     def transpose(self, *axes):
         """A view with the axes in the given order, or reversed."""
-        return PERMUTE_DIMS.function(self, _sequence(axes) if axes else None)
+        given = axes and axes[0] is not None
+        return PERMUTE_DIMS.function(self, _sequence(axes) if given else None)
 
     def astype(self, dtype, *, copy: bool = True):
         """The elements as another dtype."""

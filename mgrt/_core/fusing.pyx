@@ -57,6 +57,7 @@ cdef extern from "Python.h":
 cnp.import_array()
 
 cdef Environment env = _env
+cdef int64_t MAX_SIZE = 1 << 31  # a program's arithmetic on a larger one could overflow
 cdef int64_t LARGE = variants.LARGE, SHORT = variants.SHORT_AXIS
 
 cdef enum:
@@ -299,6 +300,8 @@ cdef inline bint _read_int(Reading* reading, object number, Role role) except -1
     cdef bint is_short = reading.large and role == SIZES and 0 <= value <= SHORT
     if role == SETTING or reading.views or is_short:
         return _note(reading, int, number)
+    if not -MAX_SIZE < value < MAX_SIZE:
+        return False
     reading.sizes |= <uint64_t>1 << reading.signature.count
     add_operand(&reading.signature, <PyObject*>number, value)
     return _note(reading, None, None)

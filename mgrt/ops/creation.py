@@ -243,7 +243,12 @@ def arange(
 
 @fused
 def _progression(
-    count: Length, start: float, stop: float, step: float, dtype: DTypeLike, device: Device
+    count: Length,
+    start: ArrayLike,
+    stop: ArrayLike,
+    step: ArrayLike,
+    dtype: DTypeLike,
+    device: Device,
 ) -> Array:
     dtype = _creation_dtype(dtype, start, stop, step)
     return _ARANGE.apply((outline(size_max(count, 0), device), start, step), (dtype,))

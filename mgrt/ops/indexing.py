@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mgrt._core.errors import GraphError
-from mgrt._core.graph import located
 from mgrt._core.guards import SizeContext, as_dim
 from mgrt._core.ndarrays import check_unmasked
+from mgrt._core.provenance import located
 from mgrt._core.sizes import ceil_div, maximum, minimum, symbols_of
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, as_var, graph_of
