@@ -3,10 +3,11 @@
 """Graphs of operators over immutable values, checked and de-duplicated as they are inserted."""
 
 from contextlib import contextmanager
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import SizeContext
+from mgrt._core.provenance import Origin
 
 primitives: dict = {}
 
@@ -120,14 +121,6 @@ class Block:
     def __init__(self, parent: Block): ...
     def close(self, results) -> tuple[Any, ...]:
         """Sets the results. Returns the outer values that it reads, other than constants."""
-
-class Origin(NamedTuple):
-    """Where a var comes from."""
-
-    operator: Operator
-    trackers: tuple
-    location: str | None
-    forward: Operator | None
 
 class Graph:
     """Operators in the order of their insertion, so that each comes after its inputs."""

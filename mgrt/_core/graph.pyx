@@ -4,10 +4,8 @@ cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 
 import operator
-from bisect import bisect_right
 from contextlib import contextmanager
 from itertools import count
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +19,7 @@ from mgrt._core import errors, hooks
 from mgrt._core.errors import GraphError
 from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.guards import TraceError
-from mgrt._core.provenance import attach_origin, attach_tags, located
+from mgrt._core.provenance import Origin, attach_origin, attach_tags, located, producer_of
 
 # Constants of up to this many bytes are compared by value.
 cdef Py_ssize_t SMALL_CONSTANT = 64
@@ -281,32 +279,6 @@ cdef class Block:
         })
 
 
-class Origin(NamedTuple):
-    """Where a var comes from."""
-
-    operator: Operator
-    trackers: tuple
-    location: str | None
-    forward: Operator | None  # the operator that it helps to differentiate
-
-
-cdef Operator _search(list operators, object wanted):
-    """The operator with an output of this id. An operator is newer than all in its blocks."""
-    cdef Py_ssize_t position = bisect_right(operators, wanted, key=operator.attrgetter("id"))
-    cdef Operator op
-    if position:
-        op = operators[position - 1]
-        if wanted < op.id + len(op.outputs):
-            return op
-    # Constants and captures that a block mentions first come between it and its operator.
-    for op in operators[position:]:
-        for block in op.attributes:
-            found = _search(block.operators, wanted) if type(block) is Block else None
-            if found is not None:
-                return found
-    return None
-
-
 cdef Value _value_of(object var):
     value = getattr(var, "value", var)
     if type(value) is not Value:
@@ -536,7 +508,7 @@ cdef class Graph:
         """The operator that computes a Var, or the value with an id, and its tags."""
         cdef Operator op
         if isinstance(var_or_id, (int, np.integer)):
-            op = _search(self.operators, var_or_id)
+            op = producer_of(self.operators, var_or_id)
         else:
             op = _value_of(var_or_id).op
         if op is None or op.graph is not self:

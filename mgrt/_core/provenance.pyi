@@ -2,7 +2,18 @@
 # mypy: disable-error-code="no-untyped-def, override, misc"
 """Where an operator came from, and how errors say so: its source line and its tags."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+class Origin(NamedTuple):
+    """Where a var comes from."""
+
+    operator: Any
+    trackers: tuple
+    location: str | None
+    forward: Any
+
+def producer_of(operators: list[Any], wanted: int):
+    """The operator with an output of this id, or None. One is newer than all in its blocks."""
 
 def located(message: str, source=None) -> str:
     """`message` with the source line and tags of an operator, or of the user's code now running."""

@@ -4,6 +4,9 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_XDECREF, Py_XINCREF
 
 import os
+from bisect import bisect_right
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from mgrt._core.array cimport current_graph
 
@@ -20,6 +23,30 @@ cdef extern from "Python.h":
     int PyCode_Addr2Line(PyCodeObject*, int)
 
 cdef str PACKAGE_FOLDER = os.path.dirname(os.path.dirname(errors.__file__)) + os.sep
+
+
+class Origin(NamedTuple):
+    """Where a var comes from."""
+
+    operator: Any
+    trackers: tuple
+    location: str | None
+    forward: Any  # the operator that it helps to differentiate, or None
+
+
+def producer_of(operators: list, wanted: int):
+    """The operator with an output of this id, or None. One is newer than all in its blocks."""
+    position = bisect_right(operators, wanted, key=attrgetter("id"))
+    if position:
+        op = operators[position - 1]
+        if wanted < op.id + len(op.outputs):
+            return op
+    # Constants and captures that a block mentions first come between it and its operator.
+    for op in operators[position:]:
+        for block in op.attributes:
+            if (found := producer_of(getattr(block, "operators", []), wanted)) is not None:
+                return found
+    return None
 
 
 cdef object users_code(int* instruction):
