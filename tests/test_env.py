@@ -296,10 +296,10 @@ def test_closing_releases_memory_and_executables_keep_running(node):
 
 
 def test_options_show_what_is_in_effect(tmp_path):
-    with env.override(profiling=True, dump_dir=tmp_path):
+    with env.override(profiling=True, dump_dir=tmp_path, tf32=True):
         options = session.options()
     expected = {"device": 0, "rank": 0, "size": 1, "profiling": True, "dump_dir": tmp_path}
-    assert expected.items() <= options.items()
+    assert expected.items() <= options.items() and options["tf32"]
 
 
 @pytest.mark.parametrize("name", QUEUES)
