@@ -3,11 +3,15 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+PYTEST := $(abspath $(BIN))/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 LOCK := $(if $(shell command -v flock),flock build/lock)
+# Python never frees everything, and tests ask for more memory than there is.
+SANITIZED = PYTHONMALLOC=malloc \
+	LD_PRELOAD="$(foreach name,asan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2:quarantine_size_mb=32
 CYTHON_SOURCES := $(shell find mgrt -name '*.pyx' -o -name '*.pxd')
 
-.PHONY: run test test-full lint stubs build clean
+.PHONY: run test test-full test-asan lint stubs build clean
 
 run: .venv/runtime build
 	$(BIN)/mgrt bench
@@ -17,6 +21,18 @@ test: .venv/dev build
 
 test-full: .venv/dev build
 	$(PYTEST) --full
+	MGRT_GUARD_PAGES=start $(PYTEST) tests/test_cases.py tests/test_cpu_schedules.py \
+		tests/test_routines.py tests/test_models.py
+	$(MAKE) test-asan
+
+# In a copy of the tree, as these modules load only where the sanitizer's library came first.
+test-asan: .venv/dev
+	mkdir -p build/asan
+	find build/asan -mindepth 1 -maxdepth 1 ! -name build -exec rm -r {} +
+	tar -c --exclude '*.so' *.md *.py *.toml bench docs examples mgrt tests tools \
+		| tar -x -C build/asan
+	cd build/asan && MGRT_BUILD_MODE=asan $(abspath $(BIN))/python setup.py --quiet build_ext --inplace
+	cd build/asan && $(SANITIZED) MGRT_GUARD_PAGES=end PYTHONPATH=$$PWD $(PYTEST)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

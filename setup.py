@@ -22,6 +22,7 @@ MODES = {
     "release": ["-O3", "-g0", "-fno-plt"],
     "quick": ["-O0", "-g0"],
     "debug": ["-O0", "-g", "-UNDEBUG"],
+    "asan": ["-O0", "-g1", "-fsanitize=address"],  # see `make test-asan`
 }
 MODE = os.environ.get("MGRT_BUILD_MODE", "release")
 if MODE not in MODES:
@@ -58,7 +59,7 @@ def extensions() -> list[Extension]:
                 depends=[str(header) for header in source.parent.glob("*.h")],
                 define_macros=MACROS,
                 extra_compile_args=["-std=c++17", "-fvisibility=hidden", "-pthread", *MODES[MODE]],
-                extra_link_args=["-pthread"],
+                extra_link_args=["-pthread", *MODES[MODE]],
             )
         )
     return found

@@ -1,4 +1,4 @@
-"""Fixtures for every test: the devices, a private kernel cache, and the `full` marker."""
+"""Fixtures for every test: the devices, a private kernel cache, and the markers."""
 
 import os
 import shutil
@@ -33,6 +33,11 @@ def pytest_collection_modifyitems(config, items):
     slow = {item for item in items if _is_slow(item)}
     config.hook.pytest_deselected(items=list(slow))
     items[:] = [item for item in items if item not in slow]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("unguarded") and os.environ.get("MGRT_GUARD_PAGES"):
+        pytest.skip("guard pages change how memory is laid out and cached")
 
 
 def _is_slow(item):

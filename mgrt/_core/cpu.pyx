@@ -8,6 +8,7 @@ from posix.stdlib cimport posix_memalign
 
 from mgrt._core.accounts cimport open_account
 from mgrt._core.env cimport settings
+from mgrt._core.guard_pages cimport guarded, map_block, unmap_block
 from mgrt._core.memory cimport Allocator, Heap
 from mgrt._core.node cimport CompNode, Event, External, Launch, Launcher, Patch, Status, Step
 from mgrt._core.pacing cimport Pace
@@ -38,21 +39,30 @@ cdef Pool shared_pool = open_pool(0), caller_alone = open_pool(1)
 @cython.no_gc
 cdef class HostHeap(Heap):
     def __cinit__(self):
-        self.cache_limit = self.largest_cached = CACHE_BYTES
+        self.cache_limit = self.largest_cached = -1 if guarded else <int>CACHE_BYTES
 
     cdef void* take(self, int64_t nbytes) except? NULL:
-        cdef void* address
-        cdef bint huge = nbytes >= HUGE_PAGE
-        if posix_memalign(&address, <size_t>HUGE_PAGE if huge else 64, nbytes):
-            return NULL
-        if huge:
-            ask_for_huge_pages(address, nbytes)
-        self.count(nbytes)
+        cdef void* address = map_block(nbytes) if guarded else _aligned_block(nbytes)
+        if address != NULL:
+            self.count(nbytes)
         return address
 
     cdef void give(self, void* address, int64_t nbytes) noexcept:
         self.count(-nbytes)
-        free(address)
+        if guarded:
+            unmap_block(address)
+        else:
+            free(address)
+
+
+cdef void* _aligned_block(int64_t nbytes) noexcept:
+    cdef void* address
+    cdef bint huge = nbytes >= HUGE_PAGE
+    if posix_memalign(&address, <size_t>HUGE_PAGE if huge else 64, nbytes):
+        return NULL
+    if huge:
+        ask_for_huge_pages(address, nbytes)
+    return address
 
 
 @cython.final

@@ -48,6 +48,10 @@ class Environment:
         """Whether the native core was compiled without optimisation."""
 
     @property
+    def guard_pages(self) -> str | None:
+        """Which end of each host buffer touches an inaccessible page, by MGRT_GUARD_PAGES."""
+
+    @property
     def blas_version(self) -> tuple[int, int, int] | None:
         """The version of cuBLASLt, or None if it is not installed."""
 

@@ -114,6 +114,13 @@ cdef class Environment:
         return not MGRT_OPTIMIZED
 
     @property
+    def guard_pages(self) -> str | None:
+        """Which end of each host buffer touches an inaccessible page, by MGRT_GUARD_PAGES."""
+        from mgrt._core.guard_pages import side  # which imports this module, through `memory`
+
+        return side
+
+    @property
     def blas_version(self) -> tuple[int, int, int] | None:
         """The version of cuBLASLt, or None if it is not installed."""
         return probing.blas_version()

@@ -15,7 +15,8 @@ from libcpp.vector cimport vector
 
 from mgrt._core.counters cimport counts
 from mgrt._core.dtypes cimport dtype_code, item_size
-from mgrt._core.memory cimport Storage, allocate
+from mgrt._core.guard_pages cimport Scattered, guarded, temporary_address
+from mgrt._core.memory cimport Allocator, Storage, allocate
 from mgrt._core.node cimport CompNode, External, Kernel, Launch, Patch, Step
 from mgrt._core.planner cimport Buffer, place
 from mgrt._core.sizes cimport Evaluator
@@ -337,10 +338,25 @@ cdef class Plan:
         return context
 
     cdef Storage new_arena(self, int node):
+        cdef CompNode home = self.program.nodes[node]
+        cdef Storage arena
         try:
-            return allocate(self.program.nodes[node], self.totals[node].nbytes)
+            arena = allocate(home, self.totals[node].nbytes)
         except OutOfMemoryError as error:
             raise _blame_largest(self, error) from None
+        if guarded and home.addressable:
+            arena.owner = _scatter(self, node)
+        return arena
+
+
+cdef Scattered _scatter(Plan plan, int node):
+    cdef Program program = plan.program
+    cdef Scattered blocks = Scattered((<Allocator>program.nodes[node].allocator).heap)
+    cdef size_t index
+    for index in range(program.temporaries.size()):
+        is_here = program.homes[program.first_temporary + index] == node
+        blocks.add(_planned(plan, index).nbytes if is_here else 0)
+    return blocks
 
 
 cdef inline Buffer _planned(Plan plan, size_t index) except *:
@@ -394,12 +410,11 @@ cdef Context _new_context(Program program):
 cdef int _bind(Context context, Plan plan) except -1:
     cdef Program program = plan.program
     context.serial = 0
-    if context.arena is None or not (
+    if context.arena is None or guarded or not (
         plan.nbytes <= context.arena.nbytes <= max(4 * plan.nbytes, ARENA_SLACK)
     ):
         context.arena = None  # first, so that both are never live
         context.arena = plan.new_arena(0) if plan.nbytes else None
-    cdef int64_t arena = 0 if context.arena is None else <int64_t>context.arena.address
     cdef int first_temporary = program.first_temporary
 
     cdef size_t total = 0, index
@@ -428,7 +443,8 @@ cdef int _bind(Context context, Plan plan) except -1:
             elif slot < first_temporary:
                 argument[position] = program.constant_at(slot)
             else:
-                argument[position] = arena + plan.offsets[slot - first_temporary]
+                slot -= first_temporary
+                argument[position] = temporary_address(context.arena, slot, plan.offsets[slot])
         for position in range(form.slot_count, launch.argument_count):
             argument[position] = sizes[2 + position - form.slot_count]
         argument += launch.argument_count

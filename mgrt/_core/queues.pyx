@@ -11,6 +11,7 @@ from libc.string cimport memcpy
 from mgrt._core.accounts cimport open_account
 from mgrt._core.cpu cimport HostHeap
 from mgrt._core.env cimport settings
+from mgrt._core.guard_pages cimport guarded, unmap_block
 from mgrt._core.memory cimport Allocator, Storage, allocate
 from mgrt._core.node cimport (
     HOST,
@@ -36,7 +37,10 @@ cdef void _copy(const int64_t* arguments, int64_t first, int64_t last) noexcept 
 
 
 cdef void _free(const int64_t* arguments, int64_t first, int64_t last) noexcept nogil:
-    free(<void*>arguments[0])
+    if guarded:
+        unmap_block(<void*>arguments[0])
+    else:
+        free(<void*>arguments[0])
 
 
 cdef void _read_clock(const int64_t* arguments, int64_t first, int64_t last) noexcept nogil:

@@ -15,6 +15,7 @@ from mgrt._core.clock cimport now
 from mgrt._core.cpu cimport BRIEF_WORK
 from mgrt._core.dtypes cimport UINT8, dtype_code
 from mgrt._core.env cimport settings
+from mgrt._core.guard_pages cimport guarded, temporary_address
 from mgrt._core.memory cimport Storage, allocate
 from mgrt._core.node cimport READ, WRITE, CompNode, External, Launcher, Status, Step
 from mgrt._core.planner cimport Buffer, place
@@ -154,7 +155,7 @@ cdef int _list_turnovers(Script script, Program program) except -1:
         for slot in sorted(used & program.dynamic_slots):
             life = program.lifetime(slot)
             alone = life != NULL and piece.first <= life.first and life.last < piece.end
-            if alone and piece.kind == KERNELS:
+            if alone and piece.kind == KERNELS and not guarded:
                 turnover.local.push_back(slot)
             else:
                 turnover.shared.push_back(slot)
@@ -216,7 +217,7 @@ cdef class Walker:
             self.table[slot] = program.constant_at(slot)
         for slot in range(first, <int>program.homes.size()):
             arena = <Storage>self.arenas[program.homes[slot]]
-            self.table[slot] = <int64_t>arena.address + plan.offsets[slot - first]
+            self.table[slot] = temporary_address(arena, slot - first, plan.offsets[slot - first])
         self.serial, self.window = plan.serial, FIRST_WINDOW
 
     cdef int begin(self, Script script, Plan plan, const External* externals) except -1:
@@ -579,7 +580,8 @@ cdef class Walker:
         cdef int64_t start = <int64_t>arena.address, end = start + arena.nbytes
         cdef list spans = []
         for slot in sorted(step.slots[:step.written], key=self.address):
-            if slot >= program.first_temporary and slot not in program.dynamic_slots:
+            is_planned = slot >= program.first_temporary and slot not in program.dynamic_slots
+            if is_planned and arena.owner is None:  # between guard pages it is not in the arena
                 spans.append((start, self.table[slot] - start))
                 start = self.table[slot] + self.nbytes(slot)
         spans.append((start, end - start))

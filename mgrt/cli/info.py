@@ -40,6 +40,7 @@ def describe(node: CompNode) -> dict[str, Mapping[str, object]]:
         "mgrt": {
             "version": next((each.version for each in distributions(name="mgrt")), None),
             "debug_build": env.debug_build,
+            "guard_pages": env.guard_pages,
             "python": platform.python_version(),
             "platform": f"{platform.system()} {platform.machine()}",
             "usable CPUs": usable_cpus(),
