@@ -57,7 +57,7 @@ def single_number(node: Node) -> Any:
 
 def _constant_array(node: Node) -> np.ndarray | None:
     """The elements of a constant, or of one view of it, or two."""
-    views = []
+    views: list[Node] = []
     while len(views) < 2 and node.primitive.on_tensor and not symbols_in(node.attributes):
         views.append(node)
         (node,) = node.inputs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from functools import partial, reduce
 
 import numpy as np
 
@@ -69,7 +70,7 @@ def operate(function: Function, node: Scalar, args: Sequence[Value]) -> Value:
         case "lookup":
             return _lookup(function, node.attribute, args[0])
         case "rarely":
-            return _rarely(function, node, args)
+            return rarely(function, node, [args])[0]
     return function.intrinsic(INTRINSICS.get(node.op, node.op), *args)
 
 
@@ -151,8 +152,22 @@ def _convert(function: Function, value: Value, source: np.dtype, target: np.dtyp
     return function.convert(extension if grows else "trunc", value, element)
 
 
-def _rarely(function: Function, node: Scalar, args: Sequence[Value]) -> Value:
-    condition, usual, *operands = function.alike(*args)
+def rarely(function: Function, node: Scalar, points: Sequence[Sequence[Value]]) -> list[Value]:
+    """At several points, with one branch: LLVM would sink each one's work below the last branch."""
+    alike = [function.alike(*args) for args in points]
+
+    def call() -> list[Value]:
+        return [
+            function.select(condition, _call_outlined(function, node, usual, operands), usual)
+            for condition, usual, *operands in alike
+        ]
+
+    anywhere = reduce(partial(function.binary, "or"), (args[0] for args in alike))
+    usual = [args[1] for args in alike]
+    return function.when(function.across("or", anywhere), call, usual, seldom=True)
+
+
+def _call_outlined(function: Function, node: Scalar, like: Value, operands: list[Value]) -> Value:
     slow = node.attribute
     name = ".".join(
         [slow.__module__, slow.__qualname__, *(mangled(x.element, x.width) for x in operands)]
@@ -162,12 +177,7 @@ def _rarely(function: Function, node: Scalar, args: Sequence[Value]) -> Value:
         callee = Function()
         parameters = [Value(f"%p{n}", x.element, x.width) for n, x in enumerate(operands)]
         body = scalar.outlined(slow, tuple(arg.dtype for arg in node.args[2:]))
-        callee.do(f"ret {callee.splat(evaluate(callee, body, parameters), usual.width)}")
-        signature = f"internal {usual.type} @{name}({', '.join(map(str, parameters))}) noinline"
+        callee.do(f"ret {callee.splat(evaluate(callee, body, parameters), like.width)}")
+        signature = f"internal {like.type} @{name}({', '.join(map(str, parameters))}) noinline"
         function.globals[callee.text(signature)] = None
-
-    def call() -> list[Value]:
-        exact = function.call(name, usual.element, usual.width, *operands)
-        return [function.select(condition, exact, usual)]
-
-    return function.when(function.across("or", condition), call, [usual], seldom=True)[0]
+    return function.call(name, like.element, like.width, *operands)

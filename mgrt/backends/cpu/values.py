@@ -11,7 +11,7 @@ from typing import Any
 from mgrt._core import sizes
 from mgrt._core.sizes import Expr, extent_of, substitute
 from mgrt.backends.cpu.addressing import Addressing, Lanes
-from mgrt.backends.cpu.arithmetic import operate
+from mgrt.backends.cpu.arithmetic import operate, rarely
 from mgrt.backends.cpu.ir import Function, Value, integer
 from mgrt.backends.cpu.schedule import Loop, Segment
 from mgrt.backends.cpu.target import Target
@@ -88,6 +88,8 @@ class Values:
         """
         known = self.function.known
         for node in nodes:
+            if node.op == "rarely":
+                self._rarely(node, tile, points)
             for point in points:
                 key = tile.key(node, point)
                 if key in known:
@@ -106,6 +108,14 @@ class Values:
         guards = tile.guards((), point, point)
         position, value = substitute(store.position, point), self.get(store.value, tile, point)
         self.addressing.store(store.buffer, position, guards, tile.vector, value)
+
+    def _rarely(self, node: Scalar, tile: Tile, points: Sequence[Point]) -> None:
+        known = self.function.known
+        missing = {key: point for point in points if (key := tile.key(node, point)) not in known}
+        args = [[self.get(arg, tile, point) for arg in node.args] for point in missing.values()]
+        if missing:
+            values = rarely(self.function, node, args)
+            self.function.known.update(zip(missing, values, strict=True))
 
     def _one(self, node: Scalar, tile: Tile, point: Point) -> Value:
         addressing, lanes = self.addressing, tile.vector

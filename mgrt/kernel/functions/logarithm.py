@@ -15,6 +15,7 @@ from mgrt.kernel.functions.floats import (
     is_finite,
     like,
     polynomial,
+    sign_bit,
     signed_bits_of,
 )
 from mgrt.kernel.scalar import (
@@ -73,11 +74,14 @@ def _log_of_any(x: Scalar) -> Scalar:
     return _with_special_values(x, _log_of_parts(*_split(x)))
 
 
-def log(x: Scalar) -> Scalar:
-    # One unsigned comparison finds zeros, denormals, negatives, infinity and NaN.
+def _is_unusual(x: Scalar) -> Scalar:
+    """One unsigned comparison finds zeros, denormals, negatives, infinity and NaN."""
     least, infinity = (bits_of(like(x, v)).number for v in (_smallest_normal(x), math.inf))
-    unusual = bits_of(x) - least >= infinity - least
-    return rarely(unusual, _log_of_any, (x,), _log_of_parts(*_split_normal(x)))
+    return bits_of(x) - least >= infinity - least
+
+
+def log(x: Scalar) -> Scalar:
+    return rarely(_is_unusual(x), _log_of_any, (x,), _log_of_parts(*_split_normal(x)))
 
 
 def log2(x: Scalar) -> Scalar:
@@ -87,7 +91,7 @@ def log2(x: Scalar) -> Scalar:
 
 def log10(x: Scalar) -> Scalar:
     # With the extra precision, powers of ten give whole numbers.
-    (high, low), (first, second) = _log_pair(x), tables.LOG10_E[x.dtype]
+    (high, low), (first, second) = _log_pair(*_split(x)), tables.LOG10_E[x.dtype]
     return _with_special_values(x, fma(high, first, fma(high, second, low * first)))
 
 
@@ -133,38 +137,48 @@ def _exact_product(a: Scalar, b: Scalar | float) -> Pair:
     return product, fma(a, b, -product)
 
 
-def _log_pair(x: Scalar) -> Pair:
-    """The logarithm of a positive finite `x`, with about eleven more bits than its dtype has."""
+def _log_pair(exponent: Scalar, mantissa: Scalar) -> Pair:
+    """The logarithm of a split number, with about eleven more bits than its dtype has."""
     # log(m) = 2s + 2s**3 / 3 + s**5 P(s**2), for s = (m - 1) / (m + 1). Two terms need pairs.
-    exponent, mantissa = _split(x)
     f = mantissa - 1
-    divisor, divisor_low = _exact_sum(like(x, 2), f)
+    divisor, divisor_low = _exact_sum(like(f, 2), f)
     inverse = 1 / divisor
     s = f * inverse
     s_low = fma(-s, divisor_low, fma(-s, divisor, f)) * inverse
 
     square, square_low = _exact_product(s, s)
     cube, cube_low = _exact_product(square, s)
-    two_thirds, two_thirds_low = tables.TWO_THIRDS[x.dtype]
+    two_thirds, two_thirds_low = tables.TWO_THIRDS[f.dtype]
     cubic, low = _exact_product(cube, two_thirds)
     low = fma(fma(square_low, s, cube_low), two_thirds, low)
     low = fma(s_low, fma(square + square, square + 1, 2), low)  # times the derivative
 
-    ln2, ln2_low = tables.LN2[x.dtype]
+    ln2, ln2_low = tables.LN2[f.dtype]
     high, first_error = _exact_sum(exponent * ln2, s + s)
     high, second_error = _exact_sum(high, cubic)
     low = fma(exponent, ln2_low, low + first_error + second_error)
     return _exact_sum(high, fma(cube, polynomial(tables.LOG_PAIR, square, two_thirds_low), low))
 
 
+def _exp_of_product(high: Scalar, low: Scalar, y: Scalar) -> Scalar:
+    product, tail = _exact_product(high, y)
+    return exp(product, select(abs(product) < exp_limit(y), fma(low, y, tail), 0))
+
+
+def _power_of_any(magnitude: Scalar, y: Scalar) -> Scalar:
+    high, low = _log_pair(*_split(magnitude))
+    result = _exp_of_product(_with_special_values(magnitude, high), low, y)
+    return select(equal(magnitude, 1) | equal(y, 0), 1, result)
+
+
+def _power_of_negative(x: Scalar, y: Scalar, of_magnitude: Scalar) -> Scalar:
+    fractional, half = not_equal(trunc(y), y), y * 0.5
+    result = select(~fractional & not_equal(trunc(half), half), -of_magnitude, of_magnitude)
+    return select(fractional & (x < 0) & is_finite(x), math.nan, result)
+
+
 def power(x: Scalar, y: Scalar) -> Scalar:
     """C's `pow`."""
-    high, low = _log_pair(abs(x))
-    product, tail = _exact_product(_with_special_values(abs(x), high), y)
-    result = exp(product, select(abs(product) < exp_limit(x), fma(low, y, tail), 0))
-    result = select(equal(abs(x), 1), 1, result)
-
-    fractional, half = not_equal(trunc(y), y), y * 0.5
-    result = select(~fractional & not_equal(trunc(half), half), flip_sign(result, x), result)
-    result = select(fractional & (x < 0) & is_finite(x), math.nan, result)
-    return select(equal(y, 0), 1, result)
+    usual = _exp_of_product(*_log_pair(*_split_normal(abs(x))), y)
+    result = rarely(_is_unusual(abs(x)) | ~is_finite(y), _power_of_any, (abs(x), y), usual)
+    return rarely(sign_bit(x), _power_of_negative, (x, y, result), result)
