@@ -160,3 +160,18 @@ def test_folded_integers_wrap():
         "() => (int8[2] y) {s = Add(a, a) y = Cast<to=3>(s)}", a=np.int32([2**30 + 1, 100])
     )
     assert_same(mgrt.load(model)(), [np.int8([2, -56])])
+
+
+@pytest.mark.parametrize("transformation", ["pytorch_half_pixel", "tf_crop_and_resize"])
+def test_resizing_to_one_element_that_data_asks_for(transformation):
+    model = parse(
+        f"""(float[4, 5] x, float[2] f) => (float[] y) {{
+            g = Mul(x, zero) m = ReduceMax<keepdims=0>(g) h = Add(f, m) s = Cast<to=7>(h)
+            y = Resize<mode="linear", coordinate_transformation_mode="{transformation}">(x, r, , s)
+        }}""",
+        zero=np.float32(0),
+        r=f32(0.1, 0.2, 0.9, 0.7),
+    )
+    executable = mgrt.load(model)
+    for sizes in (f32(1, 3), f32(2, 1)):
+        assert_same(executable(floats(4, 5), sizes), run_reference(model, floats(4, 5), sizes))

@@ -16,7 +16,7 @@ import numpy as np
 
 from mgrt import nn, ops
 from mgrt._core.errors import GraphError, ModelError
-from mgrt._core.guards import size_max
+from mgrt._core.guards import size_max, size_min
 from mgrt._core.limits import MAX_PARTS, check_limit
 from mgrt.kernel.scalar import is_float
 from mgrt.nn import resizing
@@ -84,14 +84,15 @@ class _Stretch(NamedTuple):
         index = ops.arange(new, dtype=np.int64)
         if transformation == "align_corners":
             return resizing.corners_aligned(index, old, new)
-        single = transformation == "pytorch_half_pixel" and surely(lambda: new == 1)
-        if transformation == "asymmetric" or single:
+        if transformation == "asymmetric":
             return index * down, up
         numerators, denominator = resizing.centres_aligned(index, up, down)
         if transformation == "tf_half_pixel_for_nn":
             numerators = numerators + up
         elif transformation == "half_pixel_symmetric":
             numerators = numerators + (old * up - new * down)
+        elif transformation == "pytorch_half_pixel":  # a single element is the first
+            numerators = numerators * size_min(new - 1, 1)
         return numerators, denominator
 
 
@@ -182,7 +183,8 @@ def _cropped(stretch: _Stretch, start: Array, end: Array) -> Array:
     """Where each new element lies among the old, between two fractions of the axis."""
     start, end = start.astype(np.float64), end.astype(np.float64)
     index = ops.arange(stretch.new, dtype=np.float64)
-    share = index + 0.5 if surely(lambda: stretch.new == 1) else index / (stretch.new - 1)
+    # A single element lies in the middle. There is no branch, as only a run may know the size.
+    share = (2 * index + size_max(2 - stretch.new, 0)) / (2 * size_max(stretch.new - 1, 1))
     return (start + share * (end - start)) * (stretch.old - 1)
 
 
