@@ -61,8 +61,8 @@ def test_narrow_products(columns):
 def test_fast_convolutions_keep_their_accuracy(weights, images, axes, steps):
     filters = floats(*weights)
     layer = mgrt.compile(lambda x: nn.conv(x, filters, padding=1, **steps))
-    # The padded copy, the evaluation, the product, and an interpolation for each axis.
-    assert len(layer.executable(floats(*images[0])).ops) == 3 + axes
+    # The padded copy, the evaluation, the product, an interpolation an axis, and a transpose.
+    assert len(layer.executable(floats(*images[0])).ops) == 4 + axes
     for shape in images:
         x = floats(*shape)
         expected = convolve(x, filters, 1, **steps)
@@ -207,3 +207,14 @@ def test_a_length_derived_from_a_run_time_size_is_not_planned_as_short():
     frames = sizes.maximum((sizes.symbol("samples") + 128) // 160 - 3, 1)
     assert loops.length_of(sizes.axis("frame", frames)) >= 16
     assert loops.length_of(sizes.axis("frame", 3), sizes.axis("bin", 5)) == 15
+
+
+@pytest.mark.parametrize(
+    ("image", "weights"), [((1, 2, 150), (4, 2, 3)), ((2, 1, 9, 40), (2, 1, 3, 3))]
+)
+def test_a_few_filters_over_planar_rows(image, weights):
+    filters = floats(*weights)
+    layer = mgrt.compile(lambda x: nn.conv(x, filters))
+    for x in (floats(*image), floats(*image[:-1], 37)):
+        np.testing.assert_allclose(layer(x), convolve(x, filters, 0), atol=1e-5)
+        np.testing.assert_allclose(nn.conv(x, filters), convolve(x, filters, 0), atol=1e-5)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import size_max
+from mgrt._core.var import Var
 from mgrt.nn.windows import Padding, Steps, Widths, margins, per_axis, reach, spatial_rank
 from mgrt.ops.arguments import (
     Array,
@@ -23,6 +24,7 @@ from mgrt.ops.arguments import (
 from mgrt.ops.manipulation import broadcast_to, concat, flip, narrow, permute_dims, reshape
 from mgrt.ops.padding import pad
 from mgrt.ops.primitives.contractions import Window, convolution
+from mgrt.ops.primitives.views import strided_slice
 
 
 def _operands(
@@ -37,6 +39,14 @@ def _operands(
 def _check_bias(bias: Array, channels: Length) -> None:
     if bias.ndim != 1 or not same_size(bias.shape[0], channels):
         raise GraphError(f"expected a bias of shape ({channels},), got {bias.shape}")
+
+
+def _with_fixed_sizes(weights: Array) -> Array:
+    """Compiles for each shape of grouped weights, as a run-time group size rules out tiling."""
+    if not isinstance(weights, Var) or not weights.graph.sizes.hints:
+        return weights
+    starts, steps = (0,) * weights.ndim, (1,) * weights.ndim
+    return strided_slice.apply((weights,), (starts, steps, tuple(map(int, weights.shape))))
 
 
 @fused
@@ -58,6 +68,7 @@ def conv(
     rank = spatial_rank(x)
     steps = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
     window = Window(*steps, *margins(padding, rank))
+    weights = weights if groups == 1 else _with_fixed_sizes(weights)
     result = convolution.apply((x, weights), (window, operator.index(groups)))
     if bias is None:
         return result

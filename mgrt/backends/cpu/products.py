@@ -22,6 +22,7 @@ LATENCY_SLOTS = 8  # accumulators that keep two multiply-add units with a latenc
 CACHED_BYTES = 192 << 10  # weights that stay in the second-level cache while the rows go by
 NEAR_BYTES = 32 << 10  # and those that stay in the first
 LONG_EPILOGUE = 14  # operations; a longer one is rolled into a loop
+FEW_COLUMNS = 8
 MANY_ROWS = 16  # with this many, packing a run-time operand pays
 
 
@@ -58,7 +59,20 @@ def find_product(nest: Nest) -> Product | None:
     else:
         as_it_lies = not is_packable_now(weights)
         columns.sort(key=lambda a: (as_it_lies and _is_consecutive(weights, a), length_of(a) >= 8))
-    return Product(node, inputs, weights, columns, rows) if columns else None
+    found = Product(node, inputs, weights, columns, rows)
+    return found if columns and not _is_planar(nest, found) else None
+
+
+def _is_planar(nest: Nest, found: Product) -> bool:
+    """Whether a few filters run over rows that lie in memory as their results do.
+
+    Vectors along those rows are full, and need no scattering.
+    """
+    row = nest.axes[-1]
+    is_long = row in found.rows and length_of(row) >= MANY_ROWS
+    return (
+        is_long and length_of(*found.columns) < FEW_COLUMNS and _is_consecutive(found.inputs, row)
+    )
 
 
 def _is_consecutive(load: Scalar, axis: Expr) -> bool:
@@ -80,11 +94,8 @@ def prepare(nest: Nest, target: Target) -> list[Nest] | None:
     found = find_product(nest)
     if found is None:
         return None
-    if _stores_across_columns(nest, found):
-        # A tile of the transposing schedule stores whole vectors, where this one would scatter.
-        axes = (*(axis for axis in nest.axes if axis != found.column), found.column)
-        sums, total = stored_apart(nest, axes, found.node)
-        finish = nest.rewrite(replace=lambda node: total if node is found.node else node)
+    if parts := transposed_after(nest, found):
+        sums, finish = parts
         return [*(prepare(sums, target) or [sums]), finish]
     if _reads_across_rows(found):
         others = [(axis,) for axis in nest.axes if axis in found.inputs.axes]
@@ -119,9 +130,14 @@ def _bytes_at_once(found: Product, target: Target) -> int:
     return next(usable, 1) if _is_consecutive(found.inputs, found.terms[-1]) else 1
 
 
-def _stores_across_columns(nest: Nest, found: Product) -> bool:
-    is_large = length_of(found.column) >= 8 and length_of(*found.rows) >= MANY_ROWS
-    return is_large and nest.axes[-1] in found.rows
+def transposed_after(nest: Nest, found: Product) -> tuple[Nest, Nest] | None:
+    """The sums with their columns last, and the rest, if the nest would have to scatter them."""
+    is_large = length_of(found.column) > 4 and length_of(*found.rows) >= MANY_ROWS
+    if not is_large or nest.axes[-1] not in found.rows:
+        return None
+    axes = (*(axis for axis in nest.axes if axis != found.column), found.column)
+    sums, total = stored_apart(nest, axes, found.node)
+    return sums, nest.rewrite(replace=lambda node: total if node is found.node else node)
 
 
 def _reads_across_rows(found: Product) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 from mgrt._core import sizes
 from mgrt._core.graph import Constant
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, substitute
-from mgrt.backends.cpu.products import Product, find_product
+from mgrt.backends.cpu.products import Product, find_product, transposed_after
 from mgrt.backends.cpu.tilings import Tiling, matrices, tilings
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import Nest, Store, length_of, row_major, variables_in
@@ -69,7 +69,8 @@ def transform(nest: Nest, lanes: int) -> list[Nest]:
     plan = min(_plans(windows), key=lambda plan: _cost(found, windows, plan, lanes), default={})
     if _cost(found, windows, plan, lanes) > (1 - LEAST_SAVING) * _cost(found, windows, {}, lanes):
         return [nest]
-    return [normalize(part) for part in _Transform(found, windows, plan).nests(nest)]
+    sums, *finish = transposed_after(nest, found) or [nest]
+    return [*map(normalize, _Transform(found, windows, plan).nests(sums)), *finish]
 
 
 def _windows(found: Product) -> list[Window]:
