@@ -3,7 +3,7 @@
 """Each node's operator container: the one-operator programs behind eager execution.
 
 Their sizes are symbolic, so a program serves every call with its dtypes and class of layout.
-Elementwise work on contiguous operands of one shape launches its kernel directly, whatever the size.
+Elementwise work on contiguous operands of one shape launches its kernel directly, at any size.
 """
 
 from mgrt._core.recipes import RecipeBook

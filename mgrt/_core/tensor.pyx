@@ -530,6 +530,10 @@ cdef Tensor wrap(
 ):
     cdef Tensor tensor = _describe(node, code, rank, extents, steps)
     tensor.data, tensor.writable = data, writable
+    if type(owner) is Storage and (<Storage>owner).address == data and steps == NULL:
+        if (<Storage>owner).nbytes == tensor.count * item_size(code) and node.host_memory:
+            tensor._storage = <Storage>owner
+            return tensor
     cdef Span span = tensor.span()
     if not node.host_memory:
         owner = Lease(node, owner)

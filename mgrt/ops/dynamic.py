@@ -35,15 +35,22 @@ from mgrt.ops.selection import scatter
 from mgrt.ops.sorting import argsort, sort
 
 
+def _totals_by_chunk(mask: Array) -> Array:
+    """How many true elements precede each chunk, and the end."""
+    (length,) = mask.shape
+    if type(length) is int and length < CHUNK:
+        return pad(statistics.sum(mask, keepdims=True), (1, 0))
+    chunks = length // CHUNK + 1
+    padded = pad(mask, (0, chunks * CHUNK - length))
+    counts = statistics.sum(reshape(padded, (chunks, CHUNK)), axis=1, dtype=int16)
+    return cumulative_sum(counts, include_initial=True)
+
+
 @fused
 def flat_nonzero(x: Array) -> Array:
     """The row-major positions of the nonzero elements."""
     mask = reshape(converted(x, bool_), -1)
-    length = mask.shape[0]
-    chunks = length // CHUNK + 1
-    padded = pad(mask, (0, chunks * CHUNK - length))
-    counts = statistics.sum(reshape(padded, (chunks, CHUNK)), axis=1, dtype=int16)
-    totals = cumulative_sum(counts, include_initial=True)
+    totals = _totals_by_chunk(mask)
     if isinstance(x, Var) and x.constant is not None:  # its shape can stay static
         count: Length = int(np.count_nonzero(x.constant.array))
     else:
