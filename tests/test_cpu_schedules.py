@@ -159,6 +159,18 @@ def test_erf_plus_one_errs_no_more_than_the_sum_may(factor):
     np.testing.assert_allclose(got, exact, rtol=0, atol=3 * 2.0**-24)
     np.testing.assert_array_equal(got[-5:], [1, 2, 0, 2, np.nan])
     assert np.nanmin(got) == 0
+    twice = mgrt.compile(lambda x: mgrt.erf(x * factor) + 1 + 1)(x)
+    np.testing.assert_allclose(twice, exact + 1, rtol=0, atol=5 * 2.0**-24)
+
+
+def test_signed_and_unsigned_quotients_in_one_kernel():
+    def both(a, b, divisor):
+        return a // divisor, b // mgrt.astype(divisor, mgrt.uint64)
+
+    a, b = np.full(32, -(2**60)), np.full(32, 2**63 + 12345, np.uint64)
+    signed, unsigned = mgrt.compile(both)(a, b, np.array(7))
+    np.testing.assert_array_equal(signed, a // 7)
+    np.testing.assert_array_equal(unsigned, b // 7)
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
@@ -177,6 +189,16 @@ def test_a_softmax_keeps_its_exponentials(axis):
         np.testing.assert_allclose(total, expected + 1, rtol=2e-6)
         softmax(x, out=x)
         np.testing.assert_allclose(x, expected, rtol=2e-6)
+
+
+def test_terms_are_not_kept_in_a_row_that_tasks_share():
+    def mixed(xp, v, m):
+        terms = xp.exp(xp.broadcast_to(v, m.shape))
+        return xp.exp(v) / xp.sum(terms, axis=1) + xp.max(m, axis=1)
+
+    v, m = floats(700), floats(700, 700)
+    got = mgrt.compile(lambda v, m: mixed(mgrt, v, m), device="multithread2")(v, m)
+    np.testing.assert_allclose(got, mixed(np, v, m), rtol=1e-5)
 
 
 def filter_banks(taps):

@@ -81,3 +81,17 @@ def test_weights_that_a_loop_hands_on_are_constants():
     np.testing.assert_array_equal(weights, WEIGHTS)
     assert not np.shares_memory(keys, KEYS)
     assert place_of("matmul", power, KEYS, np.array(3)) < place_of("loop", power, KEYS, np.array(3))
+
+
+def test_a_product_stays_behind_the_check_of_its_inner_sizes():
+    @mgrt.compile
+    def gram(x, left, right):
+        a, b = x[left], x[right]
+        return mgrt.scan(lambda total, _: (total + a.T @ b, None), WEIGHTS * 0, None, length=2)[0]
+
+    every, few = np.ones(30, bool), np.arange(30) < 3
+    np.testing.assert_allclose(gram(KEYS, every, every), 2 * KEYS.T @ KEYS, atol=1e-4)
+    with pytest.raises(mgrt.GraphError, match="matmul"):
+        gram(KEYS, few, every)
+    arguments = gram, KEYS, few, every
+    assert place_of("loop", *arguments) < place_of("matmul", *arguments)

@@ -32,7 +32,8 @@ class _OpenLoop:
         # A broadcast is cheaper to repeat where it is read than to store.
         largest = max((typical(product(x.dims)) for x in node.inputs), default=0)
         grows = node.kind == Kind.ELEMENTWISE and typical(product(node.dims)) > largest
-        return not grows and self.symbols.isdisjoint(symbols_in((node.dims, node.attributes)))
+        sizes = (node.dims, node.attributes, *(x.dims for x in node.inputs))
+        return not grows and self.symbols.isdisjoint(symbols_in(sizes))
 
 
 def drop_idle_carries(flow: Flow) -> None:

@@ -183,7 +183,8 @@ def look_up_erf(
     if node.primitive is not elementwise.add or node.dtype != scalar.FLOAT32:
         return
     term, one = _constant_last(node)
-    if term.primitive is not elementwise.erf or single_number(one) != 1 or not is_private(term):
+    is_erf = term.primitive is elementwise.erf and term.body is None
+    if not is_erf or single_number(one) != 1 or not is_private(term):
         return
     x, factor = _without_factor(term.inputs[0])
     node.primitive, node.inputs = elementwise.erf, [x]

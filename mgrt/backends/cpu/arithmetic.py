@@ -168,15 +168,14 @@ def rarely(function: Function, node: Scalar, points: Sequence[Sequence[Value]]) 
 
 
 def _call_outlined(function: Function, node: Scalar, like: Value, operands: list[Value]) -> Value:
-    slow = node.attribute
-    name = ".".join(
-        [slow.__module__, slow.__qualname__, *(mangled(x.element, x.width) for x in operands)]
-    )
-    name = f'"{name}"'
+    slow, dtypes = node.attribute, tuple(arg.dtype for arg in node.args[2:])
+    # By dtypes, as LLVM's types do not tell signed from unsigned.
+    types = (mangled(dtype.name, x.width) for dtype, x in zip(dtypes, operands, strict=True))
+    name = f'"{slow.__module__}.{slow.__qualname__}.{".".join(types)}"'
     if not any(f"@{name}(" in text for text in function.globals):
         callee = Function()
         parameters = [Value(f"%p{n}", x.element, x.width) for n, x in enumerate(operands)]
-        body = scalar.outlined(slow, tuple(arg.dtype for arg in node.args[2:]))
+        body = scalar.outlined(slow, dtypes)
         callee.do(f"ret {callee.splat(evaluate(callee, body, parameters), like.width)}")
         signature = f"internal {like.type} @{name}({', '.join(map(str, parameters))}) noinline"
         function.globals[callee.text(signature)] = None

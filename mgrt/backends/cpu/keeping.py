@@ -35,6 +35,8 @@ def find_kept(nest: Nest) -> Kept | None:
         along = [axis for axis in nest.axes if axis not in reduction.axes]
         if guards or term.dtype != buffer.dtype or len(axes) != 1 or len(along) != 1:
             continue
+        if any(along[0] in other.axes for other in nest.reductions):
+            continue  # then tasks would share the row, and each would store all its terms
         nodes = scalar.walk([term], into_reductions=False)
         is_costly = sum(node.op not in ("const", "bitcast") for node in nodes) >= LEAST_OPERATIONS
         if not is_costly or extent_of(axes[0]) != extent_of(along[0]) or axes[0] not in term.axes:
