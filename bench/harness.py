@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from rich.console import Console
 
 import mgrt
-from bench.models import BENCHMARKS, ModelBenchmark, UnavailableError
+from bench.models import BENCHMARKS, OTHER_MODELS, ModelBenchmark, UnavailableError
 from bench.peers import PEERS, Peer, onnxruntime_model
 from mgrt.cli.comparison import OURS, Comparison, compare
 from mgrt.cli.programs import PROGRAMS, ArrayProgram
@@ -29,7 +29,7 @@ SMALL = 1024
 def group_of(benchmark: Benchmark) -> str:
     """Each group has a table and a geometric mean of its own."""
     if isinstance(benchmark, ModelBenchmark):
-        return "models"
+        return "others" if benchmark in OTHER_MODELS else "models"
     if benchmark.eager:
         return "eager"
     return "small" if sum(each.size for each in benchmark.inputs()) < SMALL else "large"
@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _choose_benchmarks(names: Sequence[str]) -> list[Benchmark]:
-    groups = [(benchmark, group_of(benchmark)) for benchmark in (*BENCHMARKS, *PROGRAMS)]
+    groups = [(each, group_of(each)) for each in (*BENCHMARKS, *OTHER_MODELS, *PROGRAMS)]
     choices = dict.fromkeys(name for each, group in groups for name in (group, each.name))
     if unknown := [name for name in names if name not in choices]:
         sys.exit(f"no benchmark is called {unknown[0]!r}; choose from {', '.join(choices)}")
@@ -85,7 +85,7 @@ def _compare(
         reference = onnxruntime_model(path, inputs, threads)
         contestants = {OURS: Contestant(mgrt.load(path), inputs)}
         for name, peer in peers.items():
-            if peer.model:
+            if peer.model and name != benchmark.refused_by:
                 contestants[name] = peer.model(path, inputs, threads)
     else:
         reference = benchmark.in_numpy()

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 import mgrt
-from bench.models import BENCHMARKS, UnavailableError
+from bench.models import BENCHMARKS, OTHER_MODELS, UnavailableError
 from bench.peers import onnxruntime_session
 from mgrt.cli.comparison import TOLERANCE, relative_error
 
 MODELS = {benchmark.name: benchmark for benchmark in BENCHMARKS}
+OTHERS = {benchmark.name: benchmark for benchmark in OTHER_MODELS}
 
 # Shapes of the first input, beside the benchmark's own.
 OTHER_SHAPES = {
@@ -41,7 +42,7 @@ def quick_ones(names):
 def load_both(name, device="cpu"):
     """The model in mgrt and in ONNX Runtime, each as a function of its inputs."""
     try:
-        path = MODELS[name].source.fetch()
+        path = (MODELS | OTHERS)[name].source.fetch()
     except UnavailableError as error:
         pytest.skip(str(error))
     session = onnxruntime_session(path, threads=1)
@@ -155,3 +156,9 @@ def test_a_warm_run_allocates_only_its_results(name):
     assert count("allocations") - before["allocations"] <= 10 * len(model.outputs)
     for counter in ("system_allocations", "compilations", "plans"):
         assert count(counter) == before[counter], counter
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_models_of_the_same_kinds(name):
+    assert_agree(*load_both(name), OTHERS[name].inputs())

@@ -211,3 +211,14 @@ def test_integer_products_are_exact(dtype, device):
         mgrt.nn.conv(centred, weights, padding=[(1, 2), (0, 1)], groups=2).numpy(),
     ]
     assert_same(mgrt.load(model, device=device)(x), [each.astype(np.int32) for each in expected])
+
+
+def test_the_steps_of_a_scan_may_take_their_shapes_from_data():
+    steps = (
+        "head = Slice(row, zero, cut) tail = Slice(row, cut, end) y = Concat<axis=0>(tail, head)"
+    )
+    body = f"b (float[n] row, int64[1] cut) => (float[] y) {{{steps}}}"
+    scan = f"ys = Scan(x, cuts) <num_scan_inputs = 2, body = {body}>"
+    text = f"(float[m, n] x, int64[m, 1] cuts) => (float[] ys) {{{scan}}}"
+    model = parse(text, zero=np.array([0]), end=np.array([99]))
+    check(model, (floats(1, 5), [[2]]), (floats(3, 7), [[1], [6], [0]]))

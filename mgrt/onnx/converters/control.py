@@ -11,7 +11,7 @@ import numpy as np
 
 from mgrt import ops
 from mgrt._core.errors import GraphError, ModelError
-from mgrt._core.guards import size_max
+from mgrt._core.guards import TraceError, size_max
 from mgrt._core.limits import LimitError
 from mgrt.onnx.known import Edge, Known, as_known, as_lengths, as_operand, as_var, shape_of
 from mgrt.onnx.model import Body
@@ -161,7 +161,18 @@ def scan_(
         _directed(ops.moveaxis(x, axis, 0), backwards)
         for x, axis, backwards in _each(inputs[carries:], scan_input_axes, scan_input_directions)
     ]
-    final, stacked = scan(step, list(inputs[:carries]), sequences)
+    final = list(inputs[:carries])
+    try:
+        final, stacked = scan(step, final, sequences)
+    except TraceError:
+        # Its steps work out their shapes from data, as one that pads each item of a batch does.
+        if not 0 < (count := int(sequences[0].shape[0])) <= _MOST_STEPS:
+            raise
+        rows = []
+        for index in range(count):
+            final, row = step(final, [x[index] for x in sequences])
+            rows.append(row)
+        stacked = [ops.stack(part) for part in zip(*rows, strict=True)]
     return [*final] + [
         ops.moveaxis(_directed(y, backwards), 0, as_axis(axis, y.ndim))
         for y, axis, backwards in _each(stacked, scan_output_axes, scan_output_directions)
