@@ -17,7 +17,7 @@ from mgrt._core.array cimport current_graph as traced_graph
 from mgrt._core.graph cimport Block, Graph, Value
 from mgrt._core.guards cimport Size, as_dim
 
-from mgrt._core import hooks, numbers
+from mgrt._core import hooks, numbers, numpy_names
 from mgrt._core.aliasing import Layout
 from mgrt._core.array import set_traced_type
 from mgrt._core.errors import GraphError
@@ -29,6 +29,10 @@ from mgrt._core.provenance import located
 cdef object BOOL = np.dtype(np.bool_)
 cdef object INT64 = np.dtype(np.int64)
 cdef object FLOAT64 = np.dtype(np.float64)
+# NumPy's functions that read no elements.
+cdef tuple DESCRIBING = (
+    np.can_cast, np.iscomplexobj, np.isrealobj, np.ndim, np.result_type, np.shape, np.size
+)
 
 
 def current_graph() -> Graph | None:
@@ -173,6 +177,24 @@ cdef class Var(Array):
     def __array__(self, dtype=None, copy=None):
         raise _no_value("a NumPy array")
 
+    def __array_function__(self, function, types, arguments, keywords):
+        # Not left to `__array__`: `np.array_equal` would swallow its error and answer False.
+        if function not in DESCRIBING:
+            raise _not_for_numpy(function.__name__)
+        return function.__wrapped__(*arguments, **keywords)
+
+    def __array_ufunc__(self, ufunc, method, *operands, **options):
+        if method != "__call__":
+            raise _not_for_numpy(f"{ufunc.__name__}.{method}")
+        if ufunc not in numpy_names.OPERATORS:
+            raise _not_for_numpy(ufunc.__name__)
+        if "out" in options:  # also from `array += var`
+            raise TraceError(located(
+                "NumPy cannot store a Var, which has no value until the graph runs: make the "
+                "target with mgrt's functions, and write to it with `+=` or `[...] =`"
+            ))
+        return Array.__array_ufunc__(self, ufunc, method, *operands, **options)
+
     @staticmethod
     def _operate(function, tuple operands):
         """A Python operator on operands of which one, at least, is weak."""
@@ -220,6 +242,13 @@ cdef object _no_value(str wanted):
     return TraceError(located(
         f"cannot turn a Var into {wanted}: it has no value until the graph runs. Use mgrt's "
         "functions on it, or name the argument in static_argnames"
+    ))
+
+
+cdef object _not_for_numpy(str name):
+    return TraceError(located(
+        f"NumPy's {name} cannot take a Var, which has no value until the graph runs: "
+        f"{numpy_names.remedy(name)}"
     ))
 
 

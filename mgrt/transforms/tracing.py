@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mgrt._core.errors import GraphError
 from mgrt._core.graph import Value
 from mgrt._core.guards import SizeContext, TraceError
 from mgrt._core.node import CompNode, as_node
@@ -74,8 +76,10 @@ def _trace(
             outputs = [as_var(result, graph).value for result in results.vars]
         for value in outputs:
             graph.check_visible(value)
-    except BaseException:
+    except BaseException as error:
         graph.finished = True
+        if isinstance(error, GraphError):
+            _note_sizes(error, sizes)
         raise
     graph.output_vars = tuple(map(Var, outputs))
     inputs += [state.initial for state in graph.state]
@@ -83,6 +87,14 @@ def _trace(
     updates: dict[int, Value] = {i: v for i, v in enumerate(finals) if v is not inputs[i]}
     state = [each.tensor for each in graph.state]
     return graph, Traced(graph, inputs, specs, state, outputs, updates, results.structure)
+
+
+def _note_sizes(error: GraphError, sizes: SizeContext) -> None:
+    """Gives the values of the run-time sizes that a message has only as symbols."""
+    words = set(re.findall(r"\w+", str(error)))
+    named = [f"{symbol} = {value}" for symbol, value in sizes.hints.items() if str(symbol) in words]
+    if named:
+        error.add_note(f"In this call, {', '.join(named)}.")
 
 
 def _argument(graph: CapturingGraph, spec: ArgumentSpec) -> Var:
