@@ -2,19 +2,18 @@
 # mypy: disable-error-code="no-untyped-def, override, misc"
 """Runs programs that are more than a straight line of kernels on one node.
 
-A walker keeps every address and size in one table, and fills in a step's arguments when it gets
-there. So a loop's index and a size that the data decides are just cells that change. On the host,
-kernels and loops run without the GIL; on other nodes each piece is one launch.
+A walker goes through the pieces of an `outline`, and fills in a step's arguments from its frame's
+table when it gets there. So a loop's index and a size that the data decides are just cells that
+change. On the host, kernels and loops run without the GIL; on other nodes each piece is one launch.
 """
 
-from typing_extensions import TypeAlias
+from mgrt._core.frames import Frame
+from mgrt._core.outline import Outline
 
 from mgrt._core.program import Plan, Program
 from mgrt._core.tensor import Tensor
 
-PieceKind: TypeAlias = int
-
-class Script:
+class Script(Outline):
     """The order of a program's steps.
 
     With a `watcher`, each kernel runs alone, inside `with watcher(position, walker)`.
@@ -27,15 +26,9 @@ class Script:
     def reserve(self, plan: Plan) -> None:
         """Allocate the arenas for a run."""
 
-class Walker:
-    """What one run has to itself."""
+class Walker(Frame):
+    """Where one run has got to."""
 
     def __init__(self, script: Script, program: Program): ...
     def resume(self) -> list[Tensor] | None:
         """Go on after a pause."""
-
-    def untouchable(self, position: int) -> list[Tensor]:
-        """Bytes that a step must leave alone: its other operands, and the rest of its arena."""
-
-    def address(self, slot: int) -> int:
-        """Where a slot is now."""
