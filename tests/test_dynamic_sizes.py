@@ -110,6 +110,8 @@ BROADCASTS = {
     "against another": lambda xp, a, b, x: xp.where(a > 1, b, a) * a - b,
     "against its own first": lambda xp, a, b, x: a - a[:1],
     "on an outer axis": lambda xp, a, b, x: (a[:, None] + x) @ x * b,
+    "batches of matrices": lambda xp, a, b, x: (a[:, None, None] * x) @ (b[:, None] + x)[..., None],
+    "a known batch": lambda xp, a, b, x: (a[:, None, None] + x) @ (x[:, None] * x)[..., None],
     "broadcast_to": lambda xp, a, b, x: xp.broadcast_to(a, (2, 4)) + 1,
     "broadcast_arrays": lambda xp, a, b, x: xp.stack(xp.broadcast_arrays(a, b)),
     "assignment": assigned,
@@ -134,8 +136,12 @@ def test_a_dynamic_size_broadcasts_exactly_when_it_does_in_numpy(name, device):
             np.testing.assert_array_equal(compiled(x), expected, strict=True)
 
 
-def test_gradients_are_summed_over_a_dynamic_size_that_broadcast(device):
-    gradient = mgrt.compile(mgrt.grad(lambda x: (x[x > 0] * x[x < 0]).sum()), device=device)
+@pytest.mark.parametrize("times", [mgrt.multiply, mgrt.matmul])
+def test_gradients_are_summed_over_a_dynamic_size_that_broadcast(times, device):
+    def total(x):
+        return times(x[x > 0][:, None, None], x[x < 0][:, None, None]).sum()
+
+    gradient = mgrt.compile(mgrt.grad(total), device=device)
     for x, expected in [
         ([2, -1, -2, -3], [-6, 2, 2, 2]),
         ([1, 2, -3, -4], [-3, -4, 1, 2]),

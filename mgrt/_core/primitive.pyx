@@ -136,6 +136,8 @@ cdef class Primitive:
         cdef tuple inputs = _values(vars)
         if self.kind in ACCUMULATING:
             inputs = tuple([converted(var, _boosted((<Var>var).held.dtype)) for var in vars])
+        if self.name == "matmul" and graph.sizes.has_dynamic():
+            inputs = stretched_together(graph, inputs, own=2)
         cdef tuple outputs = graph.insert(self, inputs, attributes)
         if self.kind is CONTROL_KIND:
             return tuple([new_var(value) for value in outputs])

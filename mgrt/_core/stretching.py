@@ -24,10 +24,11 @@ def distance(a: int | Expr, b: int | Expr) -> int | Expr:
     return maximum(a - b, b - a)
 
 
-def stretched_together(graph: Graph, values: Sequence[Value]) -> tuple[Value, ...]:
-    """The operands of an elementwise operator, which has to be inserted next."""
+def stretched_together(graph: Graph, values: Sequence[Value], own: int = 0) -> tuple[Value, ...]:
+    """The operands of the operator to be inserted next. It broadcasts all but `own` last axes."""
     sizes = graph.sizes
-    targets = _shared_targets(sizes, [value.dims for value in values])
+    heads = _shared_targets(sizes, [value.dims[: len(value.dims) - own] for value in values])
+    targets = [head + value.dims[len(head) :] for head, value in zip(heads, values, strict=True)]
     stretched = tuple(
         value if dims == value.dims else graph.insert(primitives["stretch"], (value,), (dims,))[0]
         for value, dims in zip(values, targets, strict=True)
