@@ -9,13 +9,13 @@ from mgrt._core.primitive import Kind
 from mgrt._core.program import StepSpec
 from mgrt.compiler.flow import Cut, Flow, Node
 from mgrt.compiler.fusion import Group
-from mgrt.compiler.lowering import Placement, new_placement
+from mgrt.compiler.placements import Placement, new_placement
+from mgrt.compiler.updates import Update
 from mgrt.kernel import Dim, Index
 from mgrt.kernel.loops import dense_strides
 from mgrt.kernel.scalar import Buffer
 
 Placements = dict[Node, Placement]
-Update = tuple[Placement, Placement, Index]  # see `updates.write_back`
 
 
 class _Slice(Placement):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from mgrt._core.graph import Constant
+from mgrt._core.graph import Constant, symbols_in
 from mgrt._core.limits import MAX_FOLDED_ELEMENTS, MAX_FOLDED_RATIO
 from mgrt._core.primitive import CONSTANT, Kind
-from mgrt._core.sizes import Expr, product
+from mgrt._core.sizes import product
 from mgrt._core.tensor import Tensor
 from mgrt.compiler.flow import Flow, Node
-from mgrt.compiler.rewrites import apply_rewrites, multiply_bytes
+from mgrt.compiler.rewrites import apply_rewrites
+from mgrt.compiler.rewrites.products import multiply_bytes
 from mgrt.kernel.loops import typical
 from mgrt.ops.primitives.movement import fail
 
@@ -70,14 +71,7 @@ class _Known:
 def _can_fold(node: Node) -> bool:
     if node.kind in (Kind.CONTROL, Kind.HOST) or node.primitive is fail:
         return False
-    pending: list[object] = [node.dims, node.attributes]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Expr):
-            return False
-        if isinstance(item, tuple):
-            pending += item
-    return True
+    return not symbols_in((node.dims, node.attributes))
 
 
 def _evaluate(node: Node, operands: list[_Known]) -> Constant | None:

@@ -2,42 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 from mgrt._core.graph import Constant
 from mgrt._core.guards import SizeContext
 from mgrt._core.primitive import CONSTANT, Kind
-from mgrt._core.sizes import Expr, product, symbols_of
+from mgrt._core.sizes import Expr, symbols_of
+from mgrt.compiler.constants import single_number
 from mgrt.compiler.elements import Access, Reader
 from mgrt.compiler.flow import Flow, Node, raised_by
 from mgrt.compiler.fusion import Group
-from mgrt.compiler.rewrites import single_number
+from mgrt.compiler.placements import Placement, new_placement
 from mgrt.kernel import Dim, Index, scalar
 from mgrt.kernel.bodies import ErrorMaker
 from mgrt.kernel.loops import Nest, Store, dense_strides, factors, row_major, stride
 from mgrt.kernel.procedures import Array, Result, routine
 from mgrt.kernel.routines import IN_PLACE, out_of_range
 from mgrt.kernel.scalar import Buffer, Scalar
-
-
-class Placement(NamedTuple):
-    """Where a node's elements are."""
-
-    buffer: Buffer
-    strides: Index
-
-    def position(self, index: Index) -> Dim:
-        return sum(at * step for at, step in zip(index, self.strides, strict=True))
-
-
-def new_placement(
-    node: Node, order: Sequence[int] | None = None, aligned: bool = True
-) -> Placement:
-    buffer = Buffer(node.dtype, product(node.dims), aligned=aligned)
-    return Placement(buffer, dense_strides(node.dims, order))
 
 
 class Lowering(Reader):
@@ -140,25 +122,6 @@ class Lowering(Reader):
     def error_code(self, node: Node, error: ErrorMaker) -> int:
         self.errors.append(partial(raised_by, node.origin, error))
         return len(self.errors)
-
-
-def share_placements(flow: Flow, placements: dict[Node, Placement]) -> None:
-    """Let branches store straight into their merged results, and producers into the branches'."""
-    for node in reversed(flow.nodes):
-        if node.kind == Kind.CONTROL:
-            placement = placements.setdefault(node, new_placement(node))
-            for number, copy in enumerate(node.inputs):
-                if can_store_anywhere(copy.inputs[0], copy.predicate, placements):
-                    node.inputs[number] = copy.inputs[0]
-                placements[node.inputs[number]] = placement
-    flow.prune()
-
-
-def can_store_anywhere(
-    node: Node, predicate: Node | None, placements: dict[Node, Placement]
-) -> bool:
-    """Whether a node is computed in the given branch, and has no place yet."""
-    return node.kind != Kind.LEAF and node.predicate is predicate and node not in placements
 
 
 def _with_innermost(index: Index, dims: Index, inner: int) -> Dim:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from mgrt.compiler.lowering import Placement
+from mgrt.compiler.placements import Placement
 from mgrt.kernel import Index, scalar
 from mgrt.kernel.loops import Nest, Store, index_over
 from mgrt.kernel.normal_form import with_buffers
 from mgrt.kernel.pieces import without_idle_points
 from mgrt.kernel.scalar import Buffer
 
+Update = tuple[Placement, Placement, Index]  # the new value, the old one, and their shape
 
-def write_back(nests: list[Nest], updates: list[tuple[Placement, Placement, Index]]) -> list[Nest]:
-    """Store each (new, old, dims) in place if nothing still needs the old value; else copy it."""
+
+def write_back(nests: list[Nest], updates: list[Update]) -> list[Nest]:
+    """Store each new value in place if nothing still needs the old value; else copy it."""
     last_use = {buffer: place for place, nest in enumerate(nests) for buffer in nest.buffers}
     writers: dict[Buffer, list[int]] = {}
     for place, nest in enumerate(nests):
