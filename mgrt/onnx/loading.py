@@ -20,10 +20,10 @@ from mgrt.onnx.parsing import parse_model
 from mgrt.onnx.protos import ModelProto
 from mgrt.onnx.settings import Specializing, find_settings
 from mgrt.onnx.tensors import read_port
-from mgrt.transforms.differentiation import declare_weights
 from mgrt.transforms.explicit import Graph
 from mgrt.transforms.options import GraphOptions
 from mgrt.transforms.ports import pinned
+from mgrt.transforms.pullbacks import declare_weights
 
 
 def load(

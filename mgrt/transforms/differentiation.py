@@ -9,38 +9,28 @@ from __future__ import annotations
 import functools
 import operator
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mgrt._core.dispatch import CompiledFunction
-from mgrt._core.errors import GraphError
-from mgrt._core.graph import Graph, Value
-from mgrt._core.primitive import INPUT, Kind, cast
+from mgrt._core.graph import Graph
+from mgrt._core.primitive import Kind
 from mgrt._core.provenance import located
-from mgrt._core.sizes import substitute, symbols_of
 from mgrt._core.tensor import Tensor
 from mgrt._core.trees import flatten, unflatten
-from mgrt._core.var import Var, as_var, graph_of
+from mgrt._core.var import Var, graph_of
 from mgrt.kernel.scalar import is_float
-from mgrt.ops.arguments import as_array, copied
+from mgrt.ops.arguments import as_array
 from mgrt.ops.primitives import movement
-from mgrt.ops.primitives.control import needed_operators
-from mgrt.transforms.compiled import Source, compile
-from mgrt.transforms.keeping import exchanged
+from mgrt.transforms.compiled import Source
 from mgrt.transforms.options import GraphOptions
-from mgrt.transforms.recalling import Recall
-from mgrt.transforms.replay import Replay
+from mgrt.transforms.pullbacks import Call, Forward, Function, Recipe, is_weight
 
-Function = Callable[..., Any]
+Transform = Callable[[Graph, Call], Any]
 Positions = int | Sequence[int]
-
-# By id, the live Tensors that are some model's weights.
-_weights: set[int] = set()
 
 
 def grad(fun: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
@@ -104,147 +94,8 @@ def checkpoint(x: Any) -> Any:
     return x
 
 
-def declare_weights(tensors: Iterable[Tensor]) -> None:
-    """Says that these belong to a model, which has no parameters through which to take them.
-
-    When one of them is a differentiated argument, the model's reads of it count as reads of that.
-    """
-    for tensor in tensors:
-        _weights.add(id(tensor))
-        weakref.finalize(tensor, _weights.discard, id(tensor))
-
-
-# In a trace
-
-
-class _Forward:
-    """One call of a function, whose differentiated arguments were given values of their own."""
-
-    def __init__(self, graph: Graph, call: _Call) -> None:
-        arguments, leaves = list(call.arguments), list[Any]()
-        self.structure = flatten(tuple(arguments[place] for place in call.places), leaves)
-        given = [as_var(leaf, graph) for leaf in leaves]
-        for var in given:
-            if not is_float(var.dtype):
-                raise TypeError(located(f"only floats have gradients, got an array of {var.dtype}"))
-        self.sources = [movement.alias.apply((var,), (_new_tag(graph),)).value for var in given]
-        with _standing_in(given, self.sources, [id(leaf) in _weights for leaf in leaves]) as vars:
-            for place, tree in zip(call.places, unflatten(self.structure, vars), strict=True):
-                arguments[place] = tree
-            returned = call.function(*arguments, **call.keywords)
-            if call.has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
-                raise TypeError(located("with has_aux, the function must return (value, aux)"))
-            result = returned[0] if call.has_aux else returned
-            self.aux: Any = returned[1] if call.has_aux else None
-            results: list[Any] = []
-            self.result_structure = flatten(result, results)
-            self.results = [as_var(each, graph).value for each in results]
-        _refuse_passed_weights(graph, given)
-
-    @property
-    def result(self) -> Any:
-        return unflatten(self.result_structure, tuple(map(Var, self.results)))
-
-    def pull_back(self, cotangent: Any) -> tuple[Any, ...]:
-        # Imported here, as it is slow to import and many programs never differentiate.
-        from mgrt.transforms.backward import gradients
-
-        leaves: list[Any] = []
-        flatten(cotangent, leaves)
-        if len(leaves) != len(self.results):
-            count = len(self.results)
-            raise GraphError(located(f"expected {count} cotangents, got {len(leaves)}"))
-        if not self.sources:
-            return tuple(unflatten(self.structure, ()))
-        with self.sources[0].op.graph.tracing():
-            seeds = [(y, _seed(y, leaf)) for y, leaf in zip(self.results, leaves, strict=True)]
-            grads = tuple(map(copied, gradients(seeds, self.sources)))
-        return tuple(unflatten(self.structure, grads))
-
-
-def _refuse_passed_weights(graph: Graph, given: list[Var]) -> None:
-    """A trace cannot see that an argument is a model's weight, whose reads it would then miss."""
-    state = getattr(graph, "state", ())
-    captured = {each.initial for each in state}
-    values = {var.value for var in given}
-    unasked = [each for each in state if id(each.tensor) in _weights and each.initial not in values]
-    passed = [(v.dtype, v.dims) for v in values - captured if v.op.primitive is INPUT]
-    forms = [(each.initial.dtype, each.initial.dims) for each in unasked]
-    if passed and not Counter(passed) - Counter(forms):
-        raise GraphError(
-            located(
-                "these arguments look like a model's weights, but the model reads its own; "
-                "let the compiled function capture `model.state` instead of passing it in"
-            )
-        )
-
-
-def _new_tag(graph: Graph) -> int:
-    """How many operators are in sight: new among those, yet the same if the trace is repeated."""
-    count, block = len(graph.operators), graph.block
-    while block is not None:
-        count, block = count + len(block.operators), block.parent
-    return count
-
-
-@contextmanager
-def _standing_in(
-    given: list[Var], sources: list[Value], shared: list[bool]
-) -> Iterator[tuple[Var, ...]]:
-    """Vars that hold the sources, and whose writes reach the given ones in the end.
-
-    A `shared` Var stands in for itself, so that all who have captured it see the source.
-    """
-    earlier = [var.value for var in given]
-    stand_ins = []
-    for var, source, is_shared in zip(given, sources, shared, strict=True):
-        stand_ins.append(var if is_shared else Var(source, weak=var.weak))
-        stand_ins[-1]._restore(source)
-    try:
-        yield tuple(stand_ins)
-    finally:
-        for var, stand_in, source, value in zip(given, stand_ins, sources, earlier, strict=True):
-            if stand_in.value is not source:
-                var._assign(stand_in)
-            elif stand_in is var:
-                var._restore(value)
-
-
-def _seed(result: Value, cotangent: Any) -> Var | None:
-    if not is_float(result.dtype):
-        return None
-    graph = result.op.graph
-    seed = as_var(cotangent, graph)
-    same_rank = seed.ndim == len(result.dims)
-    if not (same_rank and all(map(graph.sizes.require_equal, seed.dims, result.dims))):
-        wanted, got = ([substitute(d, graph.sizes.hints) for d in x.dims] for x in (result, seed))
-        raise GraphError(located(f"expected a cotangent of shape {(*wanted,)}, got {(*got,)}"))
-    converted: Var = cast.apply((seed,), (result.dtype,))
-    return converted
-
-
-class _Call(NamedTuple):
-    function: Function
-    positions: int | tuple[int, ...]
-    has_aux: bool
-    arguments: Sequence[Any]
-    keywords: dict[str, Any]
-    is_eager: bool
-
-    @property
-    def places(self) -> list[int]:
-        count = len(self.arguments)
-        positions = (self.positions,) if isinstance(self.positions, int) else self.positions
-        if not all(-count <= position < count for position in positions):
-            raise TypeError(f"argnums is {self.positions}, but {count} arguments came by position")
-        places = [position % count for position in positions]
-        if len(set(places)) < len(places):
-            raise TypeError(f"argnums {self.positions} names one argument twice")
-        return places
-
-
-def _value_and_grad(graph: Graph, call: _Call) -> tuple[Any, Any]:
-    forward = _Forward(graph, call)
+def _value_and_grad(graph: Graph, call: Call) -> tuple[Any, Any]:
+    forward = Forward(graph, call)
     value = forward.result
     if not isinstance(value, Var) or value.ndim or not is_float(value.dtype):
         got = f"{value.dtype} {value.dims}" if isinstance(value, Var) else type(value).__name__
@@ -254,68 +105,18 @@ def _value_and_grad(graph: Graph, call: _Call) -> tuple[Any, Any]:
     return result, grads[0] if isinstance(call.positions, int) else grads
 
 
-def _grad(graph: Graph, call: _Call) -> Any:
+def _grad(graph: Graph, call: Call) -> Any:
     result, grads = _value_and_grad(graph, call)
     return (grads, result[1]) if call.has_aux else grads
 
 
-def _vjp(graph: Graph, call: _Call) -> tuple[Any, Any, Any]:
-    forward = _Forward(graph, call)
+def _vjp(graph: Graph, call: Call) -> tuple[Any, Any, Any]:
+    forward = Forward(graph, call)
     if not call.is_eager:
         return forward.result, forward.aux, forward.pull_back
     # A key is the part of a compiled function's result that can be any object.
-    recipe = _Recipe(graph, forward)
+    recipe = Recipe(graph, forward)
     return forward.result, forward.aux, {recipe: [*map(Var, recipe.inputs + recipe.exchanged)]}
-
-
-# Outside a trace
-
-Transform = Callable[[Graph, _Call], Any]
-
-
-class _Recipe:
-    """The pullback of an eager `vjp`: a finished trace's gradients, from copies of its inputs."""
-
-    def __init__(self, graph: Graph, forward: _Forward) -> None:
-        self.cotangents = [graph.add_input(value.dims, value.dtype) for value in forward.results]
-        grads: list[Var] = []
-        self.backward = graph.new_block()  # which is never inserted, so its collectives do not run
-        with graph.tracing(self.backward):
-            self.structure = flatten(forward.pull_back([Var(v) for v in self.cotangents]), grads)
-        self.reads = self.backward.close([var.value for var in grads])
-        # It reads sizes too. These bring along the operators that define them.
-        values = (v for op in needed_operators(graph, None, forward.results) for v in op.outputs)
-        hinted = graph.sizes.hints.keys()
-        self.sized = [v for v in values if not all(symbols_of(dim) <= hinted for dim in v.dims)]
-        leaves = (op.outputs[0] for op in graph.operators if op.primitive is INPUT)
-        self.inputs = [value for value in leaves if value not in self.cotangents]
-        self.exchanged = exchanged(graph.operators)
-        self.sizes = {each: graph.sizes.specialize(each) for each in list(graph.sizes.hints)}
-        self.compiled = compile(self._replay)
-
-    def __call__(self, snapshots: list[Any], cotangent: Any) -> Any:
-        leaves: list[Any] = []
-        flatten(cotangent, leaves)
-        if len(leaves) != len(self.cotangents):
-            count = len(self.cotangents)
-            raise GraphError(located(f"expected {count} cotangents, got {len(leaves)}"))
-        return self.compiled(snapshots, leaves)
-
-    def _replay(self, snapshots: list[Any], cotangents: list[Any]) -> Any:
-        graph = graph_of(())
-        assert graph is not None
-        given = [as_var(each, graph) for each in snapshots]
-        values = {value: var.value for value, var in zip(self.inputs, given, strict=False)}
-        kept = dict(zip(self.exchanged, given[len(self.inputs) :], strict=True))
-        replay = Recall(graph, values, self.sizes, kept)
-        for value, cotangent in zip(self.cotangents, cotangents, strict=True):
-            seed = _seed(graph.add_input(replay.resized(value.dims), value.dtype), cotangent)
-            if seed is not None:
-                replay.values[value] = seed.value
-        replay.run([*self.reads, *self.sized])
-        backward = Replay(graph, values, self.sizes, effects=True)
-        grads = backward.run(self.backward.results, self.backward)
-        return unflatten(self.structure, tuple(map(Var, grads)))
 
 
 def _transformed(
@@ -362,7 +163,7 @@ def _call(
     graph = graph_of(leaves)
     if graph is not None:
         with graph.tracing():
-            return transform(graph, _Call(function, positions, has_aux, arguments, keywords, False))
+            return transform(graph, Call(function, positions, has_aux, arguments, keywords, False))
     # The traces belong to the longest-lived object behind the function, and die with it.
     owner: Any = function
     layers = [(transform, positions, has_aux)]
@@ -378,7 +179,7 @@ def _call(
 
 def _is_run_time(leaf: Any) -> bool:
     if isinstance(leaf, Tensor):
-        return id(leaf) not in _weights
+        return not is_weight(leaf)
     if isinstance(leaf, int | float | np.generic):
         return not isinstance(leaf, bool)
     return hasattr(leaf, "__dlpack__")
@@ -406,7 +207,7 @@ class _Plan:
             function = _Derivative(layer[0], function, *layer[1:])
         given = tuple(self.fixed.get(number, leaf) for number, leaf in enumerate(leaves))
         arguments, keywords = unflatten(self.structure, given)
-        call = _Call(function, positions, has_aux, arguments, keywords, True)
+        call = Call(function, positions, has_aux, arguments, keywords, True)
         return transform(graph_of(()), call)
 
 

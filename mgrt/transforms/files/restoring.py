@@ -23,7 +23,6 @@ from mgrt._core.tensor import Tensor, from_numpy
 from mgrt._core.var import Var, graph_of, untraced
 from mgrt.compiler import Traced
 from mgrt.kernel import Dim
-from mgrt.transforms.differentiation import declare_weights
 from mgrt.transforms.files import container
 from mgrt.transforms.files.checking import CheckedReplay, check_defined
 from mgrt.transforms.files.coverage import Trace
@@ -31,6 +30,7 @@ from mgrt.transforms.files.decoding import Decoder, decode_dtype, entry, expect
 from mgrt.transforms.files.encoding import Json
 from mgrt.transforms.options import GraphOptions
 from mgrt.transforms.ports import pinned
+from mgrt.transforms.pullbacks import declare_weights
 from mgrt.transforms.replay import Recording
 
 Ports = tuple[Port, ...] | None
