@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mgrt._core.sizes import Expr
 from mgrt.kernel import Dim
-from mgrt.kernel.loops import Nest
+from mgrt.kernel.loops import Nest, Renaming
 from mgrt.kernel.scalar import Buffer, Scalar
 
 
@@ -46,7 +46,7 @@ class Chain(Nest):
     def rewrite(
         self,
         values: Mapping[Expr, Dim] | None = None,
-        axes: Mapping[Expr, tuple[Expr, ...]] | None = None,
+        axes: Renaming | None = None,
         replace: Callable[[Scalar], Scalar] | None = None,
     ) -> Nest:
         stages = [stage.rewrite(values, axes, replace) for stage in self.stages]

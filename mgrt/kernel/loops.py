@@ -17,6 +17,8 @@ from mgrt.kernel.scalar import Buffer, Scalar
 TYPICAL_SIZE = 96
 SHORTEST_TYPICAL = 24  # for an axis such as `n // 32`, which is seldom as short as that would say
 
+Renaming = Mapping[Expr, tuple[Expr, ...]]  # the axes to loop over in place of each
+
 
 class Store(NamedTuple):
     buffer: Buffer
@@ -97,7 +99,7 @@ class Nest:
     def rewrite(
         self,
         values: Mapping[Expr, Dim] | None = None,
-        axes: Mapping[Expr, tuple[Expr, ...]] | None = None,
+        axes: Renaming | None = None,
         replace: Callable[[Scalar], Scalar] | None = None,
     ) -> Nest:
         """Substitute `values` for symbols, and loop over `axes[a]` wherever it looped over `a`.
@@ -105,25 +107,37 @@ class Nest:
         `replace` sees each node once its operands and indices are rewritten.
         """
         given, renamed = dict(values or {}), axes or {}
-
-        def loops(old: tuple[Expr, ...]) -> tuple[Expr, ...]:
-            return tuple(new for axis in old for new in renamed.get(axis, (axis,)))
-
-        done: dict[Scalar, Scalar] = {}
-        for old in self.nodes:
-            new = _rebuild(old, tuple(done[arg] for arg in old.args), given, loops)
-            done[old] = replace(new) if replace else new
+        done = _rewrite_all(self.nodes, given, renamed, replace)
         stores = (
             Store(s.buffer, substitute(s.position, given), done[s.value]) for s in self.stores
         )
-        return Nest(loops(self.axes), tuple(stores), self.predicate)
+        return Nest(_renamed(self.axes, renamed), tuple(stores), self.predicate)
+
+
+def rewritten(root: Scalar, values: dict[Expr, Dim], axes: Renaming | None = None) -> Scalar:
+    """`Nest.rewrite`, for one value."""
+    return _rewrite_all(scalar.walk([root]), values, axes or {}, None)[root]
+
+
+def _rewrite_all(
+    nodes: list[Scalar],
+    values: dict[Expr, Dim],
+    axes: Renaming,
+    replace: Callable[[Scalar], Scalar] | None,
+) -> dict[Scalar, Scalar]:
+    done: dict[Scalar, Scalar] = {}
+    for old in nodes:
+        new = _rebuild(old, tuple(done[arg] for arg in old.args), values, axes)
+        done[old] = replace(new) if replace else new
+    return done
+
+
+def _renamed(old: tuple[Expr, ...], axes: Renaming) -> tuple[Expr, ...]:
+    return tuple(new for axis in old for new in axes.get(axis, (axis,)))
 
 
 def _rebuild(
-    old: Scalar,
-    args: tuple[Scalar, ...],
-    values: dict[Expr, Dim],
-    loops: Callable[[tuple[Expr, ...]], tuple[Expr, ...]],
+    old: Scalar, args: tuple[Scalar, ...], values: dict[Expr, Dim], axes: Renaming
 ) -> Scalar:
     dims = [substitute(dim, values) for dim in old.dims]
     match old.op:
@@ -137,7 +151,9 @@ def _rebuild(
             check = scalar.Check(old.attribute.status, dims[0], dims[1], tuple(dims[2:]))
             return scalar.checked(args[0], check)
         case "reduce":
-            return scalar.reduce(old.attribute.kind, loops(old.attribute.axes), args[0], dims)
+            return scalar.reduce(
+                old.attribute.kind, _renamed(old.attribute.axes, axes), args[0], dims
+            )
         case "procedure":
             return scalar.node(old.op, old.dtype, args, dims[0])
         case "select":
@@ -158,6 +174,19 @@ def _under_conversions(node: Scalar) -> Scalar:
     while node.op in ("convert", "bitcast") or (node.op == "shl" and node.args[1].op == "const"):
         node = node.args[0]
     return node
+
+
+def operations(roots: Iterable[Scalar]) -> int:
+    """How many instructions some values take, but at least one. A reduction counts as one."""
+    nodes = scalar.walk(roots, into_reductions=False)
+    return sum(node.op not in ("const", "bitcast") for node in nodes) or 1
+
+
+def main_position(reduction: Scalar) -> Dim:
+    """Where the operand that depends on the most loops lies."""
+    loads = [n for n in scalar.walk(reduction.args, into_reductions=False) if n.op == "load"]
+    position: Dim = max(loads, key=lambda n: len(n.axes)).attribute.position if loads else 0
+    return position
 
 
 def typical(dim: Dim) -> int:

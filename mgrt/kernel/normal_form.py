@@ -13,7 +13,7 @@ import numpy as np
 from mgrt._core import sizes
 from mgrt._core.sizes import Expr, coefficient, extent_of, substitute, symbols_of
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Store, stride
+from mgrt.kernel.loops import Nest, Store, factors, main_position, stride
 from mgrt.kernel.scalar import Buffer, Scalar
 
 Run = tuple[Expr, ...]
@@ -26,7 +26,7 @@ def normalize(nest: Nest) -> Nest:
         outer = sizes.axis(f"{axis}o", extent_of(axis) // inner_extent)
         inner = sizes.axis(f"{axis}i", inner_extent)
         nest = nest.rewrite({axis: outer * inner_extent + inner}, {axis: (outer, inner)})
-    if any(len(node.attribute.axes) > 1 and not _is_product(node) for node in nest.reductions):
+    if any(len(node.attribute.axes) > 1 and not factors(node) for node in nest.reductions):
         nest = nest.rewrite(replace=_in_memory_order)
     loops = [nest.axes, *(node.attribute.axes for node in nest.reductions)]
     return merge(nest, [run for axes in loops for run in contiguous_runs(nest, axes)])
@@ -52,18 +52,11 @@ def _splits(nest: Nest) -> Iterator[tuple[Expr, Dim]]:
                     yield axis, inner
 
 
-def _is_product(node: Scalar) -> bool:
-    return node.args[0].op == "mul" and all(arg.op == "load" for arg in node.args[0].args)
-
-
 def _in_memory_order(node: Scalar) -> Scalar:
     """A reduction with its axes in the order in which its widest operand lies in memory."""
-    if node.op != "reduce" or _is_product(node):
+    if node.op != "reduce" or factors(node):
         return node
-    loads = [n for n in scalar.walk(node.args, into_reductions=False) if n.op == "load"]
-    if not loads:
-        return node
-    position = max(loads, key=lambda load: len(load.axes)).attribute.position
+    position = main_position(node)
     kind, axes, guards = node.attribute
     ordered = sorted(axes, key=lambda axis: -stride(position, axis))
     return scalar.reduce(kind, ordered, node.args[0], guards)

@@ -4,6 +4,7 @@ One emitter serves every kernel. A `schedule.Schedule` says which axes lie acros
 vector and which are unrolled into a tile of registers; `products` finds it for matmuls and dense
 convolutions and `sweeps` for everything else. `kernels` then writes the loops, `values` the
 expressions in them, `reductions` the accumulators and `addressing` the loads and stores.
+Before all that, `mirroring` and `toom_cook` replace some products by cheaper nests.
 Sorts and the like call functions that are written with vectors directly; `routines` lists them.
 LLVM only selects instructions and allocates registers.
 """

@@ -13,7 +13,7 @@ from mgrt.backends.cpu.reductions import Accumulator
 from mgrt.backends.cpu.schedule import Accumulation
 from mgrt.backends.cpu.values import Point, Tile, Values
 from mgrt.kernel import scalar
-from mgrt.kernel.loops import Nest, Store
+from mgrt.kernel.loops import Nest, Store, operations, rewritten
 from mgrt.kernel.scalar import Scalar
 
 LEAST_OPERATIONS = 12  # fewer are repeated as fast as they are stored and loaded
@@ -37,11 +37,10 @@ def find_kept(nest: Nest) -> Kept | None:
             continue
         if any(along[0] in other.axes for other in nest.reductions):
             continue  # then tasks would share the row, and each would store all its terms
-        nodes = scalar.walk([term], into_reductions=False)
-        is_costly = sum(node.op not in ("const", "bitcast") for node in nodes) >= LEAST_OPERATIONS
+        is_costly = operations([term]) >= LEAST_OPERATIONS
         if not is_costly or extent_of(axes[0]) != extent_of(along[0]) or axes[0] not in term.axes:
             continue
-        again = Nest((), (Store(buffer, 0, term),)).rewrite({axes[0]: along[0]}).stores[0].value
+        again = rewritten(term, {axes[0]: along[0]})
         if again in scalar.walk([value], into_reductions=False):
             stored = Store(buffer, substitute(position, {along[0]: axes[0]}), term)
             return Kept(reduction, stored, again, scalar.load(buffer, position))

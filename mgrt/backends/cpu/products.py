@@ -13,7 +13,16 @@ from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, su
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule, Stream
 from mgrt.backends.cpu.target import Target
 from mgrt.kernel import scalar
-from mgrt.kernel.loops import TYPICAL_SIZE, Nest, factors, length_of, power_of_two, stride, typical
+from mgrt.kernel.loops import (
+    TYPICAL_SIZE,
+    Nest,
+    factors,
+    length_of,
+    operations,
+    power_of_two,
+    stride,
+    typical,
+)
 from mgrt.kernel.normal_form import Run, contiguous_runs
 from mgrt.kernel.packing import is_packable_now, pack, stored_apart
 from mgrt.kernel.scalar import Scalar
@@ -85,8 +94,7 @@ def _first_step(load: Scalar, axis: Expr) -> Any:
 
 
 def _epilogue_length(nest: Nest) -> int:
-    nodes = scalar.walk((store.value for store in nest.stores), into_reductions=False)
-    return sum(node.op not in ("const", "bitcast", "reduce") for node in nodes)
+    return operations(store.value for store in nest.stores) - 1  # all but the sum itself
 
 
 def prepare(nest: Nest, target: Target) -> list[Nest] | None:
@@ -159,14 +167,14 @@ def _choose_split(nest: Nest, found: Product, columns: Run, terms: list[Run], la
     outer = typical(product(extent_of(axis) for run in terms[:-1] for axis in run))
     epilogue = _epilogue_length(nest)
 
-    def operations(split: int) -> float:
+    def cost(split: int) -> float:
         vectors = ceil_div(width, lanes // split)
         steps = outer * (ceil_div(inner, split) + (inner % split != 0))
         # Adding across lanes; and stores that are narrower than a vector, unless rows adjoin.
         finish = 3 * (split - 1) / split + epilogue / split + (vectors > 1)
         return float(vectors * (steps * (1.04 if split > 1 else 1) + finish))
 
-    return min((1 << n for n in range(lanes.bit_length() - 1)), key=operations)
+    return min((1 << n for n in range(lanes.bit_length() - 1)), key=cost)
 
 
 def schedule(nest: Nest, target: Target) -> Schedule | None:

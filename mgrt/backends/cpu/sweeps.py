@@ -9,7 +9,18 @@ from mgrt.backends.cpu.products import LATENCY_SLOTS, LONG_EPILOGUE
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule
 from mgrt.backends.cpu.target import Target
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Store, factors, length_of, power_of_two, row_major, stride
+from mgrt.kernel.loops import (
+    Nest,
+    Store,
+    factors,
+    length_of,
+    main_position,
+    operations,
+    power_of_two,
+    rewritten,
+    row_major,
+    stride,
+)
 from mgrt.kernel.normal_form import contiguous_runs
 from mgrt.kernel.packing import is_packable_now, pack
 from mgrt.kernel.pieces import cut_at_guards
@@ -63,8 +74,7 @@ def _in_chunks(nest: Nest) -> list[Nest]:
         return [nest]
 
     def over(part: Expr, start: Dim) -> Scalar:
-        alone = Nest((), (Store(partials, 0, node),))
-        return alone.rewrite({long: start + part}, {long: (part,)}).stores[0].value
+        return rewritten(node, {long: start + part}, {long: (part,)})
 
     chunk = sizes.axis("chunk", count)
     partials = Buffer(node.dtype, count * results)
@@ -84,7 +94,7 @@ def _band(reduction: Scalar, results: int) -> int:
     A strip of columns then ends while what was prefetched beside it is still in the cache.
     """
     long, *inner = reduction.attribute.axes
-    rows, step = extent_of(long), coefficient(_main_position(reduction), long)
+    rows, step = extent_of(long), coefficient(main_position(reduction), long)
     is_large = isinstance(rows, int) and rows >= 4 * BAND and rows * results >= LARGE_ARRAY
     if inner or not is_large or step != results or factors(reduction):
         return 1
@@ -113,18 +123,6 @@ def _unroll_for(axis: Expr, lanes: int, most: int) -> int:
     return max(ceil_div(vectors, ceil_div(vectors, max(most, 1))), 1)
 
 
-def _operations(roots: list[Scalar] | tuple[Scalar, ...]) -> int:
-    nodes = scalar.walk(roots, into_reductions=False)
-    return sum(node.op not in ("const", "bitcast") for node in nodes) or 1
-
-
-def _main_position(reduction: Scalar) -> Dim:
-    """Where the operand that depends on the most loops lies."""
-    loads = [n for n in scalar.walk(reduction.args, into_reductions=False) if n.op == "load"]
-    position: Dim = max(loads, key=lambda n: len(n.axes)).attribute.position if loads else 0
-    return position
-
-
 def schedule(nest: Nest, target: Target) -> Schedule:
     if statements(nest) is not None:
         return Schedule([*map(Loop, nest.axes)], hoists=False)
@@ -138,7 +136,7 @@ def schedule(nest: Nest, target: Target) -> Schedule:
     rows = [axis for axis in nest.axes if any(axis in node.axes for node in nest.reductions)]
     others = [axis for axis in nest.axes if axis not in rows]
     first = nest.reductions[0]
-    position = _main_position(first)
+    position = main_position(first)
     along_terms = [axis for axis in first.attribute.axes if _is_unit(position, axis)]
     along_rows = [axis for axis in rows if _is_unit(position, axis)]
     long_terms = any(length_of(axis) >= min(lanes // 2, 8) for axis in along_terms)
@@ -167,7 +165,7 @@ def _transposing(nest: Nest, lanes: int) -> Schedule | None:
     # Each stored vector is picked out of a few loaded ones; unrolling uses their cache lines up.
     stored = _few(last) or _lanes_for(last, lanes)
     loaded = _few(axis) or (_lanes_for(axis, lanes) if _few(last) else SHORTEST_RUN)
-    light = _operations([store.value for store in nest.stores]) < LONG_EPILOGUE
+    light = operations([store.value for store in nest.stores]) < LONG_EPILOGUE
     unroll = _unroll_for(axis, loaded, lanes // loaded if light else 1)
     loops = [Loop(a) for a in others if a != axis] + [
         Loop(axis, loaded, unroll),
@@ -181,7 +179,7 @@ def _along(
 ) -> tuple[list[Loop], tuple[Expr, ...]]:
     """Loops with vectors along the last of the candidates, and the one before if that is short."""
     loops = {axis: Loop(axis) for axis in outer + candidates}
-    most = min(max(UNROLLED_OPERATIONS // _operations([s.value for s in nest.stores]), 1), 4)
+    most = min(max(UNROLLED_OPERATIONS // operations([s.value for s in nest.stores]), 1), 4)
     most = 1 if len(nest.stores) > 4 else most  # their values fill the registers already
     if len(candidates) > 1 and (few := _few(candidates[-1])) and few.bit_count() > 1:
         # A whole number of vectors holds a whole number of these short rows.
@@ -210,7 +208,7 @@ def _across_terms(
     together = 1
     if rows and not others and len(nest.reductions) == 1:
         # Several results at once share the adding across lanes, and fill the epilogue's vectors.
-        most = min(max(256 // _operations(nest.reductions[0].args), 1), target.registers // 4)
+        most = min(max(256 // operations(nest.reductions[0].args), 1), target.registers // 4)
         terms = product(map(extent_of, nest.reductions[0].attribute.axes))
         if not isinstance(terms, int) or terms > 32 * lanes:
             # Each long row is a stream from memory, and gains only what the rows share.
@@ -229,7 +227,7 @@ def _across_terms(
         loops[len(rows) - 1] = Loop(rows[-1], 1, _unroll_for(rows[-1], 1, 4))
     plans = {}
     for node in nest.reductions:
-        position = _main_position(node)
+        position = main_position(node)
         *outer, last = sorted(
             node.attribute.axes, key=lambda a: (_is_unit(position, a), length_of(a) >= lanes)
         )
@@ -244,7 +242,7 @@ def _across_rows(
 ) -> Schedule:
     """Each vector holds one term of consecutive results."""
     first = nest.reductions[0]
-    position, window = _main_position(first), first.attribute.axes[-1]
+    position, window = main_position(first), first.attribute.axes[-1]
     slides = (
         a
         for a in rows
@@ -253,7 +251,7 @@ def _across_rows(
     neighbour = min(slides, key=lambda axis: stride(position, axis), default=None)
     sliding = isinstance(extent_of(window), int) and length_of(window) <= MAX_WINDOW and not others
     room = target.registers // 2 if len(nest.reductions) == 1 and not others else 2
-    room = max(min(room, UNROLLED_OPERATIONS // 8 // _operations(first.args)), 1)
+    room = max(min(room, UNROLLED_OPERATIONS // 8 // operations(first.args)), 1)
 
     loops = {axis: Loop(axis) for axis in (*(a for a in rows if a != vector), vector, *others)}
     taken = _lanes_for(vector, lanes)
@@ -280,7 +278,7 @@ def _across_rows(
         plans[node] = Accumulation(
             (*map(Loop, outer), Loop(last, 1, unroll)), copies, sliding=whole
         )
-    long_epilogue = _operations([store.value for store in nest.stores]) > LONG_EPILOGUE + 1
+    long_epilogue = operations([store.value for store in nest.stores]) > LONG_EPILOGUE + 1
     rolled = max(loops.values(), key=lambda loop: loop.unroll).axis
     return Schedule(
         list(loops.values()),

@@ -31,7 +31,7 @@ MAX_NESTED_POINTS = 6  # on each of two axes; their rounding errors multiply
 # In multiply-adds: writing a vector and reading it back, and fetching a vector of cold weights.
 MOVE, FETCH = 15, 10
 LEAST_SAVING = 0.15
-CACHE_LINE = 16  # floats between the points' arrays, which keeps them out of each other's sets
+GAP = 16  # floats between the points' arrays, which keeps them out of each other's sets
 
 
 class Window(NamedTuple):
@@ -53,7 +53,7 @@ Plan = dict[Window, Tiling]
 
 
 def transform(nest: Nest, lanes: int) -> list[Nest]:
-    """Nests that do the work of a convolution with a stride of 1, if they are clearly cheaper."""
+    """Nests that do the work of a convolution, if they are clearly cheaper."""
     found = find_product(nest)
     if found is None or not is_packable_now(found.weights):
         return [nest]
@@ -124,7 +124,7 @@ class _Stage:
     """A temporary with an array for each point, or for each of a tile's outputs."""
 
     def __init__(self, planes: Sequence[int], dims: Sequence[Dim]) -> None:
-        self.planes, self.dims, self.pitch = planes, dims, product(dims) + CACHE_LINE
+        self.planes, self.dims, self.pitch = planes, dims, product(dims) + GAP
         self.buffer = Buffer(FLOAT32, prod(planes) * self.pitch)
 
     def position(self, plane: Sequence[Dim], index: Sequence[Dim]) -> Dim:
