@@ -1,8 +1,17 @@
 """Random array programs that run the same under NumPy and under mgrt."""
 
 import numpy as np
+import pytest
 
 SIZES = (1, 2, 3, 5, 8, 12, 17, 24, 33, 70)
+
+
+def seeds(quick, full):
+    return [*range(quick), *(pytest.param(n, marks=pytest.mark.full) for n in range(quick, full))]
+
+
+def pick(rng, *options):
+    return options[rng.integers(len(options))]
 
 
 def _elementwise(rng, x, y):
