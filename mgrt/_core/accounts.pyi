@@ -12,4 +12,7 @@ class Account:
     used: Final[int]
     group: Final[Account]
 
+    def describe(self) -> str:
+        """Its limit and what is left of it, for a refusal."""
+
 def open_account(name: str, group: str | None = None) -> Account: ...

@@ -23,6 +23,13 @@ cdef class Account:
             raise ValueError(f"the memory limit of {self.name} cannot be {nbytes}")
         self.ceiling = INT64_MAX if nbytes is None else min(nbytes, INT64_MAX)
 
+    def describe(self) -> str:
+        """Its limit and what is left of it, for a refusal."""
+        return (
+            f"the limit of {self.name} is {self.ceiling:,} bytes and {self.used:,} are in use, "
+            f"which leaves {max(self.ceiling - self.used, 0):,}"
+        )
+
 
 cpdef Account open_account(str name, str group=None):
     cdef Account account = accounts.get(name)

@@ -17,6 +17,7 @@ from mgrt._core.memory cimport Storage, allocate
 from mgrt._core.ndarrays cimport may_write, ndarray_over, refuse_masked
 from mgrt._core.node cimport HOST, READ, WRITE, CompNode, External
 from mgrt._core.program cimport Plan, Program, ResultForm
+from mgrt._core.room cimport check_room
 from mgrt._core.sequencer cimport Script
 from mgrt._core.tensor cimport Tensor, as_tensor, copy_of, new_tensor
 from mgrt._core.tuples cimport fill_item
@@ -77,6 +78,7 @@ cdef class Call:
         cdef Program program = plan.program
         self.externals.clear()
         self.spans.clear()
+        check_room(plan, out is None and (self.has_tensors or program.node is HOST))
         _add_inputs(self, program)
         cdef tuple targets = None if out is None else _targets(out, program)
         cdef tuple results = PyTuple_New(program.result_forms.size())

@@ -175,8 +175,7 @@ cdef int _make_room(Allocator allocator, int64_t nbytes) except -1:
         account = account.group
     if not _fits(account, nbytes):
         raise OutOfMemoryError(
-            f"{allocator.name} cannot allocate {nbytes:,} bytes: the limit of {account.name} is "
-            f"{account.ceiling:,} bytes, and {account.used:,} are in use",
+            f"{allocator.name} cannot allocate {nbytes:,} bytes: {account.describe()}",
             account.ceiling, account.used, nbytes,
         )
 

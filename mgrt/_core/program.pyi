@@ -123,4 +123,7 @@ class Plan:
     def new_context(self) -> Context:
         """A straight line's steps, with an arena of their own."""
 
+    def blame_largest(self, error: Exception) -> Exception:
+        """An error about the arena, with the operator behind its largest intermediate."""
+
 class Context: ...

@@ -337,13 +337,20 @@ cdef class Plan:
         _bind(context, self)
         return context
 
+    def blame_largest(self, error: Exception) -> Exception:
+        """An error about the arena, with the operator behind its largest intermediate."""
+        sizes = [_planned(self, index).nbytes for index in range(self.program.temporaries.size())]
+        if not sizes:
+            return error
+        return self.program.blame(error, self.program.first_temporary + sizes.index(max(sizes)))
+
     cdef Storage new_arena(self, int node):
         cdef CompNode home = self.program.nodes[node]
         cdef Storage arena
         try:
             arena = allocate(home, self.totals[node].nbytes)
         except OutOfMemoryError as error:
-            raise _blame_largest(self, error) from None
+            raise self.blame_largest(error) from None
         if guarded and home.addressable:
             arena.owner = _scatter(self, node)
         return arena
@@ -370,13 +377,6 @@ cdef inline Buffer _planned(Plan plan, size_t index) except *:
     return life
 
 
-cdef object _blame_largest(Plan plan, object error):
-    sizes = [_planned(plan, index).nbytes for index in range(plan.program.temporaries.size())]
-    if not sizes:
-        return error
-    return plan.program.blame(error, plan.program.first_temporary + sizes.index(max(sizes)))
-
-
 cdef int _place_on(Plan plan, int node) except -1:
     cdef Program program = plan.program
     cdef vector[Buffer] buffers
@@ -389,7 +389,7 @@ cdef int _place_on(Plan plan, int node) except -1:
     try:
         plan.totals.push_back(place(buffers, offsets))
     except OutOfMemoryError as error:
-        raise _blame_largest(plan, error) from None
+        raise plan.blame_largest(error) from None
     plan.nbytes += plan.totals.back().nbytes
     plan.lower_bound += plan.totals.back().lower_bound
     for index in range(offsets.size()):

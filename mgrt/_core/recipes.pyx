@@ -20,6 +20,7 @@ from mgrt._core.env cimport settings
 from mgrt._core.layout cimport Span, overlap
 from mgrt._core.node cimport HOST, READ, WRITE, CompNode, External
 from mgrt._core.program cimport Context, Plan, Program, ResultForm
+from mgrt._core.room cimport check_room
 from mgrt._core.sequencer cimport Script
 from mgrt._core.tensor cimport Tensor, copy_of, new_tensor, new_view
 from mgrt._core.trees cimport flatten, unflatten
@@ -65,6 +66,8 @@ cdef class Recipe:
             return _views(self, signature)
         if self.plan is None or (not self.written.empty() and _writes_collide(self, signature)):
             return _run_anew(self, signature)
+        if self.plan.nbytes:
+            check_room(self.plan, True)
         if self.structure is not Ellipsis or self.plan.program.script is not None:
             return _returned(self.structure, _run_for_all(self, signature), signature.operands)
         cdef Tensor result = _new_result(self, 0)
