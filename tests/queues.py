@@ -1,5 +1,7 @@
 """Helpers for tests of asynchronous nodes, and of what needs a process of its own."""
 
+import ctypes
+import gc
 import os
 import subprocess
 import sys
@@ -12,6 +14,8 @@ import pytest
 import standin
 
 import mgrt
+from mgrt._core.memory import release_idle_memory
+from mgrt._core.node import open_nodes
 
 GPUS = ["gpu0"] if sys.platform == "linux" else []
 QUEUES = ["cpu0", "multithread2", *GPUS]
@@ -38,9 +42,46 @@ def stalled(node):
         gate.set()
 
 
-def run_script(script, *, cuda=False, **variables):
-    """Runs a script that has `mgrt` and `np`, and asserts that it succeeds."""
-    start = "import standin; standin.activate()\n" if cuda else ""
+@contextmanager
+def room_for(nbytes, where):
+    """A memory limit that leaves exactly this much."""
+    mgrt.env.set_memory_limit(where, mgrt.env.memory_used(where) + nbytes)
+    try:
+        yield
+    finally:
+        mgrt.env.set_memory_limit(where, None)
+
+
+def settle():
+    """Lets all work end and frees what can be freed. Gives the live bytes: host, then device."""
+    for node in open_nodes():
+        node.synchronize()
+    gc.collect()
+    release_idle_memory()
+    for node in open_nodes():
+        node.synchronize()
+    return mgrt.env.memory_used("host"), mgrt.env.memory_used("device")
+
+
+def heap_bytes():
+    """What this process holds from `malloc`, and a guess for Python's small objects."""
+    libc = ctypes.CDLL(None)
+    libc.mallinfo2.restype = _Mallinfo
+    fields = libc.mallinfo2().fields
+    return fields[4] + fields[7] + 64 * sys.getallocatedblocks()  # mapped, and in use in the heap
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("fields", ctypes.c_size_t * 10),)
+
+
+def run_script(script, *, cuda=False, first="", **variables):
+    """Runs a script that has `mgrt` and `np`, and asserts that it succeeds.
+
+    The lines of `first` come before the imports.
+    """
+    start = textwrap.dedent(first)
+    start += "import standin; standin.activate()\n" if cuda else ""
     paths = [Path(__file__).parent, Path(mgrt.__file__).parents[1], os.getenv("PYTHONPATH", "")]
     done = subprocess.run(
         [sys.executable, "-c", f"{start}import mgrt, numpy as np\n{textwrap.dedent(script)}"],

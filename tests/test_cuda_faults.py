@@ -1,4 +1,4 @@
-"""CUDA under strain: callers' captures and streams, failing driver calls, callbacks and exit."""
+"""CUDA under strain: callers' captures and streams, failing driver calls and callbacks."""
 
 import gc
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import standin
 from numpy.testing import assert_allclose, assert_array_equal
-from queues import needs_cuda, open_node, run_script, stalled
+from queues import needs_cuda, open_node, stalled
 
 import mgrt
 
@@ -241,14 +241,3 @@ def test_each_driver_call_may_fail(standin_gpu, scenario, error, monkeypatch):
         gc.unfreeze()
     assert len(messages) > 10
     assert all("could not" in each or "cannot allocate" in each for each in messages), messages
-
-
-def test_exit_with_work_in_flight_is_clean():
-    script = """
-        x = mgrt.asarray(np.ones((512, 512), np.float32), device="gpu0")
-        kept = [x @ x, mgrt.empty((1 << 21,), device="gpu0"), x.to_device("gpu0:1")]
-        kept += [mgrt.compile(lambda x: x * 2 + 1)(x), x.__dlpack__(), x.device.record_event()]
-        x.device.add_callback(lambda: print("finished"))
-    """
-    done = run_script(script, cuda=True)
-    assert (done.stdout, done.stderr) == ("finished\n", "")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import standin
-from queues import GPUS, needs_cuda, open_node, run_script
+from queues import GPUS, needs_cuda, open_node, room_for, run_script
 
 import mgrt
 from mgrt import env
@@ -29,15 +29,6 @@ def node(request):
 
 def block(nbytes, node):
     return empty((nbytes,), np.uint8, node)
-
-
-@contextmanager
-def room_for(nbytes, where):
-    env.set_memory_limit(where, env.memory_used(where) + nbytes)
-    try:
-        yield
-    finally:
-        env.set_memory_limit(where, None)
 
 
 @pytest.mark.parametrize("nbytes", [MIB, 8 * MIB])

@@ -9,7 +9,6 @@ next touches the node lets go of what has been passed, and finds the jobs among 
 from collections.abc import Callable
 from typing import Any, Final
 
-from mgrt._core.errors import DeviceError
 from mgrt._core.handle import Handle
 
 class Kernel:
@@ -123,7 +122,7 @@ def register(node: CompNode) -> CompNode:
 def open_nodes() -> list[CompNode]:
     """The nodes that have been opened, oldest first."""
 
-def finalized_error(name: str) -> DeviceError: ...
+def finalized_error(name: str) -> BaseException: ...
 def finalize() -> None:
     """Wait for all work, tell the dependents newest first, and close every node and session.
 
@@ -131,4 +130,5 @@ def finalize() -> None:
     error of queued work or of a dependent is raised at the end.
     """
 
-def _finalize_at_exit() -> None: ...
+def _finalize_at_exit() -> None:
+    """Nothing is ever in flight on `cpu`, so it stays open for later handlers and destructors."""

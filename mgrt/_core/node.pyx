@@ -456,7 +456,9 @@ def open_nodes() -> list[CompNode]:
     return list(nodes.values())
 
 
-def finalized_error(name: str) -> DeviceError:
+def finalized_error(name: str) -> BaseException:
+    if session.is_outliving_the_process():
+        return SystemExit()
     return DeviceError(
         f"this belongs to a node {name} that mgrt.finalize() has closed; make it again"
     )
@@ -468,6 +470,10 @@ def finalize() -> None:
     What was made on those nodes can only be freed from then on. Names give new nodes. The first
     error of queued work or of a dependent is raised at the end.
     """
+    _finalize(True)
+
+
+cdef int _finalize(bint closes_host) except -1:
     cdef list errors = []
     cdef CompNode node
     for node in open_nodes():
@@ -482,11 +488,14 @@ def finalize() -> None:
         node.operators = node.library = None
     for leak in env.leaks():
         logger.warning("still allocated: %s", leak)
-    closing = open_nodes()
-    nodes.clear()
+    closing = [node for node in open_nodes() if closes_host or node is not HOST]
     by_name.clear()
     for node in closing:
         node.finalized = True
+        del nodes[node.name]
+    for node in closing:
+        with suppress(DeviceError):  # a lost device was reported above
+            node.drain()  # what other threads have queued meanwhile
         node.allocator.close()
     as_node("cpu")
     if errors:
@@ -501,8 +510,10 @@ cdef int _attempt(object action, list errors) except -1:
 
 
 def _finalize_at_exit() -> None:
+    """Nothing is ever in flight on `cpu`, so it stays open for later handlers and destructors."""
+    session.is_exiting = True
     with suppress(DeviceError):  # a lost device was reported when it was used
-        finalize()
+        _finalize(False)
 
 
 cdef object _construct(object cls, PyObject** arguments, size_t flags, PyObject* keywords):

@@ -7,6 +7,7 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TextIO
 
 import numpy as np
@@ -28,9 +29,9 @@ class Channel:
         forking.child_resets.append(self._reset)
 
     def _reset(self) -> None:
-        self._messages: queue.Queue[tuple[Any, ...]] = queue.Queue(MOST_WAITING)
+        self._messages: queue.Queue[Callable[[], None]] = queue.Queue(MOST_WAITING)
         self._writer: threading.Thread | None = None
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self._lock = threading.Lock()
 
     def send(
@@ -40,17 +41,26 @@ class Channel:
 
         `render` gets NumPy arrays. `file` is a stream, or a path to append to.
         """
+        if session.is_outliving_the_process():
+            raise SystemExit
         session.device.use()
         copies = [snapshot(a) if isinstance(a, Tensor) else np.array(a) for a in arrays]
         with self._lock:
             if self._writer is None:
                 self._writer = threading.Thread(target=self._serve, name="mgrt-print", daemon=True)
                 self._writer.start()
-        self._messages.put((render, copies, file or env.print_file or sys.stdout))
+        self._messages.put(partial(_write, render, copies, file or env.print_file or sys.stdout))
+        if session.is_exiting:  # nobody else will wait for it
+            self.drain()
 
     def drain(self) -> None:
-        """Wait until all has been written, and raise the first error in doing so."""
-        self._messages.join()
+        """Wait until all so far has been written, and raise the first error in doing so."""
+        if session.is_exiting:  # the writer must not be left holding the lock of stdout
+            self._messages.join()
+        elif self._writer is not None:  # other threads may never let it run empty
+            reached = threading.Event()
+            self._messages.put(reached.set)
+            reached.wait()
         error, self._error = self._error, None
         if error is not None:
             raise error
@@ -58,8 +68,8 @@ class Channel:
     def _serve(self) -> None:
         while True:
             try:
-                _write(*self._messages.get())
-            except Exception as error:
+                self._messages.get()()
+            except BaseException as error:
                 self._error = self._error or error
             self._messages.task_done()
 

@@ -18,6 +18,13 @@ _COMPILER_PACKAGES = ("mgrt.compiler.", "mgrt.backends.", "mgrt.kernel.")
 # This process's place in its group, which is a group of one until it joins another.
 rank_settings: dict[str, int] = {"rank": 0, "size": 1}
 
+is_exiting = False
+
+
+def is_outliving_the_process() -> bool:
+    """Whether this is a daemon thread that is still at work. SystemExit ends one in silence."""
+    return is_exiting and threading.current_thread().daemon
+
 
 class Hold:
     """One holder's share in one opening of a session."""
