@@ -145,6 +145,7 @@ def test_ocr_takes_any_width_with_few_compilations(name):
     assert count("compilations") - before <= 3
 
 
+@pytest.mark.unguarded
 @pytest.mark.parametrize("name", quick_ones(["silero-vad", "ocr-cls", "minilm-16"]))
 def test_a_warm_run_allocates_only_its_results(name):
     model, inputs = load_both(name)[0], MODELS[name].inputs()

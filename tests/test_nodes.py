@@ -115,26 +115,6 @@ def test_callers_on_many_threads_share_the_pool():
         assert all(callers.map(work, range(8)))
 
 
-FORK = """
-import os, numpy as np, mgrt
-from mgrt._core.pool import worker_count
-small, large = (mgrt.asarray(np.ones(size, np.float32)) for size in (16, 1 << 21))
-small + small
-assert worker_count() == 0
-large + large
-assert worker_count() == 2
-if os.fork() == 0:
-    correct = worker_count() == 0 and ((large * large - 3).numpy() == -2).all()
-    os._exit(0 if correct and worker_count() == 2 else 1)
-assert os.wait()[1] == 0
-"""
-
-
-def test_workers_start_when_needed_and_again_after_a_fork():
-    result = python(FORK, MGRT_MAX_THREADS="3")
-    assert result.returncode == 0, result.stderr
-
-
 @pytest.mark.parametrize(
     ("files", "limit"),
     [

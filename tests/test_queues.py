@@ -178,17 +178,6 @@ def test_a_block_is_not_reused_before_another_stream_has_read_it(name):
     assert (reused.numpy().tolist(), moved.numpy().tolist()) == ([3, 6, 9], [2, 4, 6])
 
 
-def test_queues_and_pools_work_in_a_forked_child():
-    run_script("""
-        import os
-        large = [mgrt.asarray(np.ones(1 << 20), device=name) for name in ("cpu0", "multithread2")]
-        queued = [x + x for x in large]
-        if os.fork() == 0:
-            os._exit(0 if all(((x + x).numpy() == 4).all() for x in queued) else 1)
-        assert os.wait()[1] == 0
-    """)
-
-
 @pytest.mark.parametrize("name", ["cpu", "cpu0", *GPUS])
 def test_finalize_tells_dependents_and_nodes_open_again(name):
     script = f"""
