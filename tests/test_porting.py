@@ -49,3 +49,14 @@ def test_an_error_gives_the_values_of_its_run_time_sizes():
     add_positions(np.zeros(3))
     with pytest.raises(mgrt.GraphError, match=r"(?s)\((\w+),\).*In this call, \1 = 9\."):
         add_positions(np.zeros(9))
+
+
+def test_a_write_to_a_captured_array_says_how_to_keep_state():
+    visits = np.zeros(3)
+
+    def function(x):
+        visits[:] += 1
+        return x + visits
+
+    with pytest.raises(ValueError, match="make it a Tensor"):
+        mgrt.compile(function)(X)

@@ -80,6 +80,11 @@ def _trace(
         graph.finished = True
         if isinstance(error, GraphError):
             _note_sizes(error, sizes)
+        elif type(error) is ValueError and "read-only" in str(error):  # NumPy's words
+            error.add_note(
+                "A NumPy array that a compiled function captures is a constant. To change it, pass "
+                "it as an argument or make it a Tensor with mgrt.asarray."
+            )
         raise
     graph.output_vars = tuple(map(Var, outputs))
     inputs += [state.initial for state in graph.state]
