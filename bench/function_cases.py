@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ class Case(NamedTuple):
     in_numpy: Function | None = None
     comparable: bool = True  # whether every contestant has the same answer
     compiles: bool = True  # false if it copies nothing eagerly, where a compiled result is a copy
+    ndarrays: int = 0  # how many of the first inputs stay NumPy arrays for every contestant
 
 
 def make_inputs(size: int) -> dict[str, np.ndarray]:
@@ -57,6 +59,26 @@ def _written(xp: Any, x: Any, key: Any, value: Any) -> Any:
     return x[:1]
 
 
+def _zeros_written(xp: Any, x: Any) -> Any:
+    """NumPy's large zeros are pages that the system clears only at the first write."""
+    zeros = xp.zeros(x.shape, dtype=x.dtype)
+    zeros += x
+    return zeros
+
+
+def _new_shapes(name: str, function: Function) -> Case:
+    """Each call has another small array, of more shapes than any cache holds, at every size."""
+    arrays = {}
+
+    def call(xp: Any, _: Any) -> Any:
+        if xp not in arrays:
+            shapes = itertools.product(range(2, 10), range(2, 26), range(2, 26))
+            arrays[xp] = itertools.cycle([xp.ones(shape, dtype=xp.float32) for shape in shapes])
+        return function(xp, next(arrays[xp]))
+
+    return Case(f"{name}, never the same shape", "row", call, compiles=False)
+
+
 def _view(name: str, inputs: str, function: Function, in_torch: Function | None = None) -> Case:
     return Case(name, inputs, function, in_torch, compiles=False)
 
@@ -72,9 +94,12 @@ def _draw(method: str, in_torch: Function, *parameters: Any) -> Case:
 
 ARRAY_FUNCTIONS = [
     Case("zeros", "x", lambda xp, x: xp.zeros(x.shape, dtype=x.dtype)),
+    Case("zeros, then written", "x", _zeros_written),
     Case("full", "x", lambda xp, x: xp.full(x.shape, 2.5, dtype=x.dtype)),
     Case("ones_like", "x", lambda xp, x: xp.ones_like(x)),
     Case("empty_like", "x", lambda xp, x: xp.empty_like(x), comparable=False, compiles=False),
+    Case("asarray", "x", lambda xp, x: xp.asarray(x), compiles=False, ndarrays=1),
+    Case("asarray of a list", "row", lambda xp, _: xp.asarray([1, 2, 3]), compiles=False),
     Case("arange", "x", lambda xp, x: xp.arange(x.shape[0])),
     Case("linspace", "x", lambda xp, x: xp.linspace(0.0, 1.0, x.shape[0])),
     Case("eye", "matrix", lambda xp, x: xp.eye(*x.shape)),
@@ -84,6 +109,16 @@ ARRAY_FUNCTIONS = [
     _view("can_cast", "x", lambda xp, x: xp.can_cast(x.dtype, xp.float64)),
     Case("add", "x y", lambda xp, x, y: x + y),
     Case("add, broadcast", "matrix row", lambda xp, x, y: x + y),
+    Case(
+        "add, to an ndarray",
+        "x y",
+        lambda xp, x, y: x + y,
+        lambda t, x, y: t.from_numpy(x) + y,
+        ndarrays=1,
+    ),
+    _new_shapes("add, broadcast", lambda xp, x: x + x[0]),
+    _new_shapes("concat", lambda xp, x: xp.concat((x, x))),
+    _new_shapes("sum", lambda xp, x: x.sum(0)),
     Case("times a number", "x", lambda xp, x: x * 0.5),
     Case("floor_divide", "labels", lambda xp, x: x // 7),
     Case("clip", "x", lambda xp, x: xp.clip(x, -1, 1)),

@@ -5,30 +5,30 @@ from __future__ import annotations
 import argparse
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from rich.console import Console
-from rich.text import Text
+from bench.threads import limit_threads
 
-import mgrt
-from bench.function_cases import CASES, Case, Function, make_inputs
-from mgrt.cli.comparison import OURS, TOLERANCE, relative_error
-from mgrt.cli.tables import format_time, new_table
-from mgrt.cli.timing import THOROUGH, Contestant, Schedule, race
+if TYPE_CHECKING:  # NumPy must not load before `limit_threads`
+    from bench.function_cases import Case, Function
+    from mgrt.cli.timing import Schedule
 
 SIZES = (10, 10_000, 10_000_000)
-BRIEF = Schedule(turns=1, batches=3, batch_time=0.002, pause=0.0)
 SLOW = 0.5  # of NumPy's speed
 MODES = ("eager", "compiled")
 
 
-def measure(
-    case: Case, inputs: dict[str, np.ndarray], torch: Any, schedule: Schedule
-) -> dict[str, float]:
+def measure(case: Case, inputs: dict[str, Any], torch: Any, schedule: Schedule) -> dict[str, float]:
+    import numpy as np
+
+    import mgrt
+    from mgrt.cli.comparison import OURS, TOLERANCE, relative_error
+    from mgrt.cli.timing import Contestant, race
+
     def contestant(function: Function, convert: Function) -> Contestant:
-        arrays = (inputs[key].copy() for key in case.inputs.split())
-        return Contestant(function, tuple(map(convert, arrays)))
+        arrays = [inputs[key].copy() for key in case.inputs.split()]
+        kept = case.ndarrays
+        return Contestant(function, (*arrays[:kept], *map(convert, arrays[kept:])))
 
     ours = partial(case.function, mgrt)
     contestants = {
@@ -55,7 +55,16 @@ def main() -> None:
     parser.add_argument("--pytorch", action="store_true", help="time PyTorch too")
     parser.add_argument("--thorough", action="store_true", help="take medians of many batches")
     options = parser.parse_args()
-    mgrt.env.max_threads = options.threads
+    limit_threads(options.threads)
+
+    from rich.console import Console
+    from rich.text import Text
+
+    from bench.function_cases import CASES, make_inputs
+    from mgrt.cli.tables import format_time, new_table
+    from mgrt.cli.timing import THOROUGH, Schedule
+
+    brief = Schedule(turns=1, batches=3, batch_time=0.002, pause=0.0)
     torch = import_module("torch") if options.pytorch else None
     if torch is not None:
         torch.set_num_threads(options.threads)
@@ -65,7 +74,7 @@ def main() -> None:
         inputs = make_inputs(size)
         table = new_table(f"{size:,} elements", *timed, *(f"NumPy / {mode}" for mode in MODES))
         for case in cases:
-            seconds = measure(case, inputs, torch, THOROUGH if options.thorough else BRIEF)
+            seconds = measure(case, inputs, torch, THOROUGH if options.thorough else brief)
             times = (format_time(seconds[name]) if name in seconds else "" for name in timed)
             ratios = (seconds["NumPy"] / seconds[mode] for mode in MODES if mode in seconds)
             marked = (Text(f"{ratio:.2f}x", "red" if ratio < SLOW else "") for ratio in ratios)

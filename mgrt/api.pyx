@@ -8,6 +8,7 @@ from libcpp.vector cimport vector
 
 from mgrt._core cimport dtypes, tensor as tensors
 from mgrt._core.env cimport settings
+from mgrt._core.intake cimport as_tensor
 from mgrt._core.layout cimport MAX_RANK, Span, overlap
 from mgrt._core.node cimport CompNode, Status, as_node
 from mgrt._core.pool cimport Pool, open_pool, run_steps
@@ -224,7 +225,7 @@ cdef Tensor _shared(object array, str label):
     """A Tensor over the very memory of an array."""
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{label} must be an array, not {type(array).__name__}")
-    cdef Tensor tensor = tensors.as_tensor(array)
+    cdef Tensor tensor = as_tensor(array)
     copied = isinstance(array, np.ndarray) and not (array.flags.aligned and array.dtype.isnative)
     if copied or not tensor.contiguous:
         raise ValueError(f"{label} must be contiguous, aligned and in the machine's byte order")

@@ -12,8 +12,8 @@ from queues import GPUS, needs_cuda, open_node, room_for, run_script
 
 import mgrt
 from mgrt import env
+from mgrt._core.intake import empty
 from mgrt._core.memory import release_idle_memory
-from mgrt._core.tensor import empty
 
 MIB = 1 << 20
 

@@ -13,8 +13,8 @@ import pytest
 
 import mgrt
 from mgrt._core import pool
+from mgrt._core.intake import empty
 from mgrt._core.settings import usable_cpus
-from mgrt._core.tensor import empty
 
 
 def python(code, **variables):

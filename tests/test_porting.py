@@ -1,5 +1,7 @@
 """What NumPy's habits meet in mgrt: the right result, or an error that says what to write."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 
@@ -60,3 +62,50 @@ def test_a_write_to_a_captured_array_says_how_to_keep_state():
 
     with pytest.raises(ValueError, match="make it a Tensor"):
         mgrt.compile(function)(X)
+
+
+@pytest.mark.gpu_sample
+@pytest.mark.parametrize(
+    "use",
+    [
+        *(np.all, np.any, np.argmax, np.cumsum, np.max, np.mean, np.median, np.prod, np.sum),
+        *(np.ravel, np.round, np.shape, np.sort, np.squeeze, np.transpose, np.zeros_like),
+        lambda x: np.std(x, 0, ddof=1, keepdims=True),
+        lambda x: np.sum(a=x, where=x > 1, dtype=np.float32),
+        lambda x: np.reshape(x, -1, order="F"),
+        lambda x: np.clip(x, 1, x[0]),
+        lambda x: np.block([[x, X], [X, x]]),
+        lambda x: np.stack(deque([x, x])),
+        lambda x: np.linalg.norm(x, axis=1),
+        lambda x: np.asarray([1, 2], like=x),
+    ],
+)
+def test_numpys_functions_see_a_tensor_as_an_ndarray(use, device):
+    result = use(mgrt.asarray(X, device=device))
+    assert type(result) is type(use(X))
+    np.testing.assert_array_equal(result, use(X), strict=True)
+
+
+@pytest.mark.gpu_sample
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda target: np.exp(X * 0, out=target),
+        lambda target: np.add.at(target, [0, 1], 1),
+        lambda target: np.copyto(target, 1),
+        lambda target: np.mean(np.ones((2, 2, 3)), axis=0, out=target),
+    ],
+)
+def test_numpy_writes_to_a_tensor_or_refuses(write, device):
+    target = mgrt.zeros((2, 3), device=device)
+    if device == "gpu0":
+        with pytest.raises(ValueError, match=r"cannot share|read-only"):
+            write(target)
+    else:
+        write(target)
+        assert target.numpy().min() == 1
+
+
+def test_a_tensor_of_one_number_takes_a_format():
+    total = mgrt.asarray(X).sum()
+    assert (f"{total:.2f}", f"{total}") == ("15.00", str(total))

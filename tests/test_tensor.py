@@ -14,7 +14,7 @@ from layouts import LAYOUTS
 
 import mgrt
 from mgrt._core.dtypes import NAMES, as_dtype
-from mgrt._core.tensor import empty, from_dlpack, from_numpy
+from mgrt._core.intake import empty, from_dlpack, from_numpy
 
 
 def counting(*shape, dtype=np.float32):

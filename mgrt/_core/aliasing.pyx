@@ -1,10 +1,31 @@
-"""What a trace needs to know of memory, to alias exactly where Tensors would."""
+"""Which Tensors share memory, and what a trace needs to alias exactly where they would."""
 
 from libc.stdint cimport int64_t
 
 from mgrt._core.dtypes cimport item_size
 from mgrt._core.guards cimport SizeContext
+from mgrt._core.layout cimport Span, overlap
 from mgrt._core.tensor cimport Tensor, new_view
+
+import operator
+
+
+def may_overlap(Tensor left not None, Tensor right not None) -> bool:
+    """Whether their ranges of addresses meet."""
+    cdef Span first = left.span(), second = right.span()
+    return overlap(&first, &second)
+
+
+def overlaps_itself(Tensor tensor not None) -> bool:
+    """Whether two indices may name one element: some axis does not step over the denser ones."""
+    if tensor.contiguous:
+        return False
+    reach = 0
+    for step, extent in sorted(zip(map(operator.abs, tensor.strides), tensor.shape)):
+        if extent > 1 and step <= reach:
+            return True
+        reach += step * (extent - 1)
+    return False
 
 
 def span(Tensor tensor not None, int64_t first, int64_t count) -> Tensor:

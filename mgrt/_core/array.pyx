@@ -10,7 +10,8 @@ from mgrt._core.guards cimport Size
 
 import numpy as np
 
-from mgrt._core import hooks
+from mgrt._core import hooks, numpy_names
+from mgrt._core.numpy_calls import call_function, call_ufunc
 
 cdef extern from *:
     """
@@ -20,7 +21,6 @@ cdef extern from *:
 
 API_VERSIONS: tuple[str, ...] = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
-cdef Py_ssize_t tracing_threads = 0
 cdef dict slots = {}
 cdef object traced_type = None
 cdef tuple HOST_TYPES = (np.ndarray, np.generic, list, tuple)
@@ -63,15 +63,7 @@ cdef Slot PROD = Slot("prod"), REMAINDER = Slot("remainder"), RESHAPE = Slot("re
 cdef Slot SETITEM = Slot("setitem"), STD = Slot("std")
 cdef Slot SUBTRACT = Slot("subtract"), SUM = Slot("sum"), VAR = Slot("var")
 
-# The ufuncs behind NumPy's operators, which hand over to ours.
-cdef dict OPERATOR_UFUNCS = {
-    getattr(np, name): slots[name]
-    for name in """
-        add subtract multiply divide floor_divide remainder pow matmul equal not_equal less
-        less_equal greater greater_equal bitwise_and bitwise_or bitwise_xor bitwise_left_shift
-        bitwise_right_shift
-    """.split()
-}
+cdef dict OPERATOR_UFUNCS = {ufunc: slots[name] for ufunc, name in numpy_names.OPERATORS.items()}
 
 
 cpdef object current_graph():
@@ -203,11 +195,15 @@ cdef class Array:
         return __import__(__name__.partition(".")[0])
 
     def __array_ufunc__(self, ufunc, method, *operands, **options):
-        if method == "__call__" and not options and ufunc in OPERATOR_UFUNCS:
-            return _binary(OPERATOR_UFUNCS[ufunc], operands[0], operands[1])
-        if "out" in options:
-            options["out"] = _on_host(options["out"])
-        return getattr(ufunc, method)(*_on_host(operands), **options)
+        slot = OPERATOR_UFUNCS.get(ufunc)
+        if slot is not None and method == "__call__" and not options:
+            return _binary(<Slot>slot, operands[0], operands[1])
+        return call_ufunc(Array, getattr(ufunc, method), operands, options)
+
+    def __array_function__(self, function, types, arguments, options):
+        if traced_type in types:
+            return NotImplemented  # the Var answers
+        return call_function(Array, function, types, arguments, options)
 
     def reshape(self, *shape):
         """The same elements in another shape: a view where the strides allow."""
@@ -425,7 +421,3 @@ cdef class Array:
 cdef tuple _sequence(tuple items):
     """Takes `f(2, 3)` and `f((2, 3))` alike."""
     return tuple(items[0]) if len(items) == 1 and isinstance(items[0], (tuple, list)) else items
-
-
-cdef tuple _on_host(tuple operands):
-    return tuple([np.asarray(item) if isinstance(item, Array) else item for item in operands])

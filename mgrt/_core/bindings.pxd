@@ -1,4 +1,5 @@
 cimport cython
+from libc.stdint cimport uint64_t
 
 
 @cython.final
@@ -9,6 +10,7 @@ cdef class Binding:
     cdef readonly object value    # for contents, a tuple of the items (a dict's keys and values)
     cdef int kind
     cdef Py_ssize_t position      # where a dict's entry was last seen, or an outline's length
+    cdef uint64_t version         # of an entry's dict when it last held, or 0
 
     cpdef bint holds(self) except -1
 

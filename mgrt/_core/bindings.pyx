@@ -8,6 +8,7 @@ from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
 from cpython.list cimport PyList_GET_ITEM
 from cpython.object cimport Py_SIZE, PyObject, PyTypeObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
+from libc.stdint cimport uint64_t
 
 import struct
 import weakref
@@ -18,8 +19,25 @@ cdef extern from "Python.h":
     PyObject* PyFunction_GET_CODE(object function)
     object PyObject_GenericGetDict(object holder, void* context)
     bint PyWeakref_CheckRefExact(object holder)
-    PyObject* PyWeakref_GET_OBJECT(object reference)
     unsigned int PyType_ClearCache()
+
+cdef extern from *:
+    """
+    // Each change gives a dict a new version. From Python 3.12 on, that cannot be relied on.
+    #if PY_VERSION_HEX < 0x030C0000
+    #define mgrt_version_of(dict) (((PyDictObject*)(dict))->ma_version_tag)
+    #else
+    #define mgrt_version_of(dict) 0
+    #endif
+
+    // Borrowed, and without a call; Python 3.13 deprecates its own macro for that.
+    static inline PyObject* mgrt_referent(PyObject* reference) {
+        PyObject* object = ((PyWeakReference*)reference)->wr_object;
+        return Py_REFCNT(object) > 0 ? object : Py_None;
+    }
+    """
+    PyObject* referent "mgrt_referent" (object reference)
+    uint64_t version_of "mgrt_version_of" (PyObject* names)
 
 # Over plain pointers, so that a look at an array counts no references.
 cdef extern from "numpy/arrayobject.h":
@@ -72,18 +90,39 @@ cdef class Binding:
 
 cdef bint all_hold(list bindings) except -1:
     cdef Py_ssize_t index = 0
-    while index < len(bindings) and _holds(<Binding>PyList_GET_ITEM(bindings, index)):
+    cdef PyObject* binding
+    while index < len(bindings):
+        binding = PyList_GET_ITEM(bindings, index)
+        if not (_is_untouched(binding) or _holds(<Binding>binding)):
+            return False
         index += 1
-    return index >= len(bindings)
+    return True
 
 
-cdef inline bint _holds(Binding binding) except -1:
+cdef inline bint _is_untouched(PyObject* binding) noexcept:
+    cdef uint64_t version = (<Binding>binding).version
+    return version != 0 and version == version_of(<PyObject*>(<Binding>binding).holder)
+
+
+cdef inline bint _is_in_place(Binding binding) noexcept:
     cdef Py_ssize_t position = binding.position
     cdef PyObject* key
     cdef PyObject* value
-    if binding.kind == ENTRY and PyDict_Next(binding.holder, &position, &key, &value):
-        if key == <PyObject*>binding.key and value == <PyObject*>binding.value:
-            return True
+    if not PyDict_Next(binding.holder, &position, &key, &value):
+        return False
+    return key == <PyObject*>binding.key and value == <PyObject*>binding.value
+
+
+cdef inline bint _holds(Binding binding) except -1:
+    cdef uint64_t version
+    if binding.kind == ENTRY:
+        version = version_of(<PyObject*>binding.holder)
+        if not (_is_in_place(binding) or _same(_read(binding), binding.value)):
+            return False
+        binding.version = version
+        return True
+    if binding.kind == CELL and PyCell_GET(binding.holder) == <PyObject*>binding.value:
+        return True
     if binding.kind == FROZEN:
         return _are_frozen_as(<tuple>binding.holder, <tuple>binding.value)
     if binding.kind == CODE:
@@ -172,7 +211,7 @@ cdef tuple _forms(tuple arrays):
 cdef inline object _subject(Binding binding):
     """The holder, or None if it was held weakly and has gone."""
     if PyWeakref_CheckRefExact(binding.holder):
-        return <object>PyWeakref_GET_OBJECT(binding.holder)
+        return <object>referent(binding.holder)
     return binding.holder
 
 

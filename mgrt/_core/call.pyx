@@ -11,15 +11,17 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memcpy
 
 from mgrt._core cimport ordering
-from mgrt._core.dtypes cimport BOOL, FLOAT64, INT64, dtype_code, item_size, numpy_dtype
+from mgrt._core.dtypes cimport BOOL, FLOAT64, INT64, item_size, numpy_dtype
+from mgrt._core.intake cimport as_tensor
 from mgrt._core.layout cimport Span, overlap, span_of
 from mgrt._core.memory cimport Storage, allocate
-from mgrt._core.ndarrays cimport may_write, ndarray_over, refuse_masked
+from mgrt._core.ndarrays cimport code_of, may_write, ndarray_over, refuse_masked
 from mgrt._core.node cimport HOST, READ, WRITE, CompNode, External
 from mgrt._core.program cimport Plan, Program, ResultForm
 from mgrt._core.room cimport check_room
 from mgrt._core.sequencer cimport Script
-from mgrt._core.tensor cimport Tensor, as_tensor, copy_of, new_tensor
+from mgrt._core.tensor cimport Tensor, new_tensor
+from mgrt._core.transfers cimport copy_of
 from mgrt._core.tuples cimport fill_item
 
 from contextlib import suppress
@@ -44,7 +46,8 @@ cdef Call begin_call():
 
 cdef void end_call(Call call) noexcept:
     global spare
-    call.held = call.ports = None
+    if call.held is not None:
+        call.held = None
     spare = call
 
 
@@ -58,8 +61,13 @@ cdef class Call:
     cdef int read(
         self, PyObject** given, Py_ssize_t count, tuple ports, CompNode node, bint strided
     ) except -1:
-        self.arguments.resize(count)
-        self.ports, self.node, self.has_tensors = ports, node, False
+        if self.arguments.size() != <size_t>count:
+            self.arguments.resize(count)
+        if self.ports is not ports:
+            self.ports = ports
+        if self.node is not node:
+            self.node = node
+        self.has_tensors = False
         cdef Argument* argument
         cdef Py_ssize_t index
         for index in range(count):
@@ -104,18 +112,21 @@ cdef class Call:
                 _run_script(self, plan, results, targets)
         finally:
             ordering.leave(&claim)
-        if not writes:
-            return results
+        return _write_back(self, program, results, targets) if writes else results
 
-        for index in range(self.arguments.size()):
-            if program.writes[index] and self.arguments[index].copy != NULL:
-                _overwrite(<object>self.arguments[index].source, <object>self.arguments[index].copy)
-        if targets is None:
-            return results
-        for target, result in zip(targets, results):
-            if result is not target:
-                _overwrite(target, result)
-        return targets
+
+cdef tuple _write_back(Call call, Program program, tuple results, tuple targets):
+    """Takes what the run wrote to stand-ins to the caller's arrays, and returns the results."""
+    cdef size_t index
+    for index in range(call.arguments.size()):
+        if program.writes[index] and call.arguments[index].copy != NULL:
+            _overwrite(<object>call.arguments[index].source, <object>call.arguments[index].copy)
+    if targets is None:
+        return results
+    for target, result in zip(targets, results):
+        if result is not target:
+            _overwrite(target, result)
+    return targets
 
 
 cdef int _run_script(Call call, Plan plan, tuple results, tuple targets) except -1:
@@ -151,12 +162,18 @@ cdef object _hold(Call call, object temporary):
 # Arguments
 
 
-cdef int _read(Call call, Argument* argument, object given, Py_ssize_t index) except -1:
+cdef inline int _read(Call call, Argument* argument, object given, Py_ssize_t index) except -1:
     argument.source, argument.number = <PyObject*>given, False
     argument.copy = NULL
     argument.steps = NULL
     if type(given) is Tensor:
         return _read_tensor(argument, <Tensor>given)
+    if cnp.PyArray_CheckExact(given) and cnp.PyArray_TYPE(<cnp.ndarray>given) <= cnp.NPY_DOUBLE:
+        return _read_ndarray(call, argument, <cnp.ndarray>given)  # which cannot refuse it
+    return _read_other(call, argument, given, index)
+
+
+cdef int _read_other(Call call, Argument* argument, object given, Py_ssize_t index) except -1:
     if cnp.PyArray_Check(given):
         try:
             return _read_ndarray(call, argument, <cnp.ndarray>given)
@@ -200,7 +217,7 @@ cdef inline int _read_tensor(Argument* argument, Tensor tensor) except -1:
 
 cdef inline int _read_ndarray(Call call, Argument* argument, cnp.ndarray array) except -1:
     refuse_masked(array)
-    argument.code = dtype_code(array.descr)
+    argument.code = code_of(array)
     argument.rank, argument.extents = array.ndim, <int64_t*>array.shape
     argument.value, argument.nbytes = <int64_t>array.data, item_size(argument.code)
     argument.on_host, argument.writable = True, may_write(array)
@@ -210,6 +227,10 @@ cdef inline int _read_ndarray(Call call, Argument* argument, cnp.ndarray array) 
     if cnp.PyArray_ISCARRAY_RO(array):
         argument.span = _dense_span(argument.value, argument.nbytes)
         return 0
+    return _read_strides(call, argument, array)
+
+
+cdef int _read_strides(Call call, Argument* argument, cnp.ndarray array) except -1:
     argument.span = span_of(
         array.data, array.ndim, argument.extents, <int64_t*>array.strides, 1,
         item_size(argument.code),
@@ -261,39 +282,44 @@ cdef object _elsewhere(Call call, Py_ssize_t index, CompNode node):
     )
 
 
-cdef int _add_inputs(Call call, Program program) except -1:
-    cdef Argument* argument
+cdef inline int _add_inputs(Call call, Program program) except -1:
     cdef Argument state
-    cdef Tensor tensor
     cdef size_t index
     for index in range(call.arguments.size()):
-        argument = &call.arguments[index]
-        if argument.copy != NULL:
-            tensor = as_tensor(<object>argument.source)
-            if not (tensor.device is program.node or tensor.device.host_memory):
-                if tensor.device not in program.nodes:
-                    raise _elsewhere(call, index, tensor.device)
-                tensor, argument.on_host = tensor.to_device(program.node), program.node.host_memory
-            tensor = _hold(call, tensor if tensor.contiguous else copy_of(tensor))
-            argument.copy, argument.value = <PyObject*>tensor, <int64_t>tensor.data
-        _add_input(call, argument, program.writes[index])
-    for item in program.state:
-        _read_tensor(&state, <Tensor>item)
+        if call.arguments[index].copy != NULL:
+            _make_copy(call, program, index)
+        _add_input(call, &call.arguments[index], program.writes[index])
+    for index in range(<size_t>len(program.state)):
+        _read_tensor(&state, <Tensor>program.state[index])
         _add_input(call, &state, program.writes[call.spans.size()])
-    for position in program.written:
-        _check_apart(call, program, position)
+    for index in range(<size_t>len(program.written)):
+        _check_apart(call, program, program.written[index])
+
+
+cdef int _make_copy(Call call, Program program, size_t index) except -1:
+    cdef Argument* argument = &call.arguments[index]
+    cdef Tensor tensor = as_tensor(<object>argument.source)
+    if not (tensor.device is program.node or tensor.device.host_memory):
+        if tensor.device not in program.nodes:
+            raise _elsewhere(call, index, tensor.device)
+        tensor, argument.on_host = tensor.to_device(program.node), program.node.host_memory
+    tensor = _hold(call, tensor if tensor.contiguous else copy_of(tensor))
+    argument.copy, argument.value = <PyObject*>tensor, <int64_t>tensor.data
 
 
 cdef inline int _add_input(Call call, const Argument* argument, bint written) except -1:
     if written and not argument.writable:
-        label = call.label(call.spans.size())
-        raise GraphError(f"the function writes to {label}, which is read-only")
+        _refuse_write(call)
     cdef bint on_host = argument.on_host and argument.nbytes > 0
     cdef int access = READ | WRITE if written else READ
     _add_external(call, argument.value, argument.nbytes, access, on_host)
     call.spans.emplace_back()
     cdef Span* span = &call.spans.back()
     span.low, span.high, span.written = argument.span.low, argument.span.high, written
+
+
+cdef int _refuse_write(Call call) except -1:
+    raise GraphError(f"the function writes to {call.label(call.spans.size())}, which is read-only")
 
 
 cdef inline int _add_external(

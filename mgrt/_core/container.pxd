@@ -1,7 +1,6 @@
 # Eager execution. Operands are Tensors, NumPy arrays and scalars, or Python numbers.
 
 cimport cython
-from cpython.object cimport PyObject
 
 from mgrt._core.node cimport CompNode
 from mgrt._core.recipes cimport RecipeBook
@@ -9,11 +8,16 @@ from mgrt._core.tensor cimport Tensor
 from mgrt._core.variants cimport Variants
 
 
+cdef enum:
+    MAX_ENTRIES = 2048
+    RECENT_BITS = 9
+
+
 @cython.final
 cdef class Container(RecipeBook):
     cdef dict programs  # of Variants
     cdef dict directs
-    cdef list recent    # of Direct, at the hash of its key; it spares building a tuple
+    cdef list recent    # of `elementwise.Direct`, at the hash of its key; it spares a tuple
 
     # The programs of `function(*key, *operands)`.
     cdef Variants variants(self, tuple key, object function)
@@ -25,6 +29,6 @@ cdef inline Container container_of(CompNode node):
     return <Container>node.operators
 
 
-# `primitive` has a `promote`, and takes no attributes.
-cdef Tensor run_elementwise(object primitive, PyObject** operands, int count)
+# That of the Tensors among them, which must agree; else the host.
+cdef CompNode node_of(object primitive, object operands)
 cdef Tensor run_operator(object primitive, tuple operands, tuple attributes)

@@ -3,14 +3,9 @@
 """Each node's operator container: the one-operator programs behind eager execution.
 
 Their sizes are symbolic, so a program serves every call with its dtypes and class of layout.
-Elementwise work on contiguous operands of one shape launches its kernel directly, at any size.
 """
 
 from mgrt._core.recipes import RecipeBook
-from mgrt._core.tensor import Tensor
-
-class Direct:
-    """An elementwise kernel over one axis, and its launch for the latest sizes."""
 
 class Container(RecipeBook):
     def __init__(self): ...
@@ -18,7 +13,4 @@ class Container(RecipeBook):
 def _trace(function, *arguments):
     """An eager call has no symbols that its caller knows of, so errors give their values."""
 
-def _apply(primitive, attributes, *operands): ...
-def _assign(target, source): ...
-def copy_by_kernel(target: Tensor, source: Tensor) -> None:
-    """Copy between tensors of one node, shape and dtype that do not overlap."""
+def apply_primitive(primitive, attributes, *operands): ...

@@ -12,7 +12,7 @@ from types import MethodType
 
 import numpy as np
 
-from mgrt._core.array cimport current_graph
+from mgrt._core.array cimport is_tracing
 from mgrt._core.bindings cimport all_hold
 from mgrt._core.executable cimport Executable
 from mgrt._core.keys cimport typed_key
@@ -162,7 +162,7 @@ cdef object _call(PyObject* callable, PyObject** arguments, size_t flags, PyObje
         raise TypeError("a compiled method needs its instance")
     arguments += function.skipped
     cdef Entry entry = function.plain
-    cdef bint plain = entry is not None and names == NULL and current_graph() is None
+    cdef bint plain = entry is not None and names == NULL and not is_tracing()
     for position in range(count):
         plain = plain and _is_plain(arguments[position])
     if plain and not function.static_positions and entry.is_fresh():

@@ -18,4 +18,4 @@ def export(tensor: Tensor, stream, max_version, dl_device, copy) -> Any:
     """`Tensor.__dlpack__`."""
 
 def consume(array: object) -> Tensor:
-    """`tensor.from_dlpack`."""
+    """`intake.from_dlpack`."""

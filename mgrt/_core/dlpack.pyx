@@ -14,7 +14,8 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from mgrt._core.dtypes cimport DTYPE_COUNT, item_size
 from mgrt._core.layout cimport MAX_RANK
 from mgrt._core.node cimport HOST, CompNode, as_node
-from mgrt._core.tensor cimport Tensor, copy_of, wrap
+from mgrt._core.tensor cimport Tensor, wrap
+from mgrt._core.transfers cimport copy_of
 
 from contextlib import suppress
 
@@ -157,7 +158,7 @@ cdef class Loan:
 
 
 def consume(array: object) -> Tensor:
-    """`tensor.from_dlpack`."""
+    """`intake.from_dlpack`."""
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"expected an array, got {type(array).__name__}")
     kind, index = array.__dlpack_device__()

@@ -4,7 +4,7 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from cpython.sequence cimport PySequence_Fast_ITEMS
 
-from mgrt._core.array cimport Array, current_graph
+from mgrt._core.array cimport Array, is_tracing
 from mgrt._core.call cimport Call, begin_call, end_call
 from mgrt._core.clock cimport now
 from mgrt._core.node cimport CompNode, as_node
@@ -260,7 +260,7 @@ cdef object _vectorcall(PyObject* callee, PyObject** arguments, size_t flags, Py
 
 
 cdef inline tuple _call(Executable self, PyObject** arguments, Py_ssize_t count, object out):
-    cdef bint traced = current_graph() is not None
+    cdef bint traced = is_tracing()
     cdef Py_ssize_t index
     for index in range(count):
         traced |= type(<object>arguments[index]) is not Tensor and isinstance(

@@ -3,7 +3,6 @@
 """The memory of one of `sequencer`'s runs: its arenas, staged externals and dynamic slots."""
 
 from mgrt._core.outline import Outline
-
 from mgrt._core.program import Program
 from mgrt._core.tensor import Tensor
 

@@ -13,9 +13,10 @@ from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
-from mgrt._core.array cimport current_graph
+from mgrt._core.array cimport is_tracing
 from mgrt._core.container cimport Container, container_of
 from mgrt._core.env cimport Environment
+from mgrt._core.intake cimport as_tensor
 from mgrt._core.node cimport HOST, CompNode, as_node
 from mgrt._core.recipes cimport (
     KEYWORD,
@@ -35,9 +36,9 @@ from mgrt._core.recipes cimport (
     look_up,
     new_recipe,
 )
-from mgrt._core.tensor cimport Tensor, as_tensor
+from mgrt._core.tensor cimport Tensor
 from mgrt._core.trees cimport flatten
-from mgrt._core.vectorcall cimport call_by_vector, enable_vectorcall, positional_count
+from mgrt._core.vectorcall cimport call_by_vector, enable_vectorcall, forward, positional_count
 
 from functools import update_wrapper
 from inspect import CO_VARARGS
@@ -50,7 +51,6 @@ from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.program import Results
 
 cdef extern from "Python.h":
-    object forward "PyObject_Vectorcall" (object, PyObject**, size_t, PyObject*)
     void Py_XDECREF(PyObject*)
     void Py_INCREF(object)
 
@@ -138,7 +138,7 @@ cdef object _call(PyObject* fused, PyObject** arguments, size_t flags, PyObject*
     cdef Recipe recipe
     reading.held = reading.tokens = NULL
     try:
-        if current_graph() is None and _read(&reading, <Fused>fused, arguments, flags, keywords):
+        if not is_tracing() and _read(&reading, <Fused>fused, arguments, flags, keywords):
             recipe = look_up(container_of(<CompNode>reading.node), &reading.signature)
             if recipe is not None:
                 return recipe.follow(&reading.signature)
@@ -285,7 +285,8 @@ cdef bint _read_other(Reading* reading, object value, Role role, int depth) exce
         return (role == ARRAY or role == INDEX or role == ITEM) and _read_ndarray(reading, value)
     if isinstance(value, (cnp.floating, cnp.integer)) and role == ARRAY:
         return _read_ndarray(reading, cnp.PyArray_FROM_O(value))
-    if isinstance(value, cnp.integer):
+    # In a setting of `result_type` its dtype matters, which an int does not have.
+    if isinstance(value, cnp.integer) and not (reading.views and role == SETTING):
         return _read_int(reading, _held(reading, int(value)), role)
     return False
 

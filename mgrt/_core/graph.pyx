@@ -42,7 +42,7 @@ cdef class Constant:
     cdef object __weakref__
 
     def __init__(self, array):
-        from mgrt._core.tensor import from_numpy
+        from mgrt._core.intake import from_numpy
 
         check_unmasked(array)
         self.hold(from_numpy(np.asarray(array), None, True))

@@ -3,6 +3,8 @@ from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t
 
+from mgrt._core.dtypes cimport BOOL, FLOAT32, FLOAT64, INT64, dtype_code
+
 cdef extern from "numpy/arrayobject.h":
     ctypedef struct PyArray_Descr
     PyTypeObject PyArray_Type
@@ -10,6 +12,19 @@ cdef extern from "numpy/arrayobject.h":
         PyTypeObject* cls, PyArray_Descr* dtype, int rank, cnp.npy_intp* extents,
         cnp.npy_intp* strides, void* data, int flags, PyObject* source,
     )
+
+# bool, int or float, for Python numbers in lists and tuples. None for anything else.
+cdef object widest_number(object nested)
+
+
+cdef inline int code_of(cnp.ndarray array) except -1:
+    # The commonest dtypes need no call.
+    cdef int number = cnp.PyArray_TYPE(array)
+    if number == cnp.NPY_FLOAT32 or number == cnp.NPY_FLOAT64:
+        return FLOAT32 if number == cnp.NPY_FLOAT32 else FLOAT64
+    if number == cnp.NPY_INT64 or number == cnp.NPY_BOOL:
+        return INT64 if number == cnp.NPY_INT64 else BOOL
+    return dtype_code(array.descr)
 
 
 # A NumPy array over memory that `owner` keeps alive. NULL `strides` (bytes) means contiguous.

@@ -9,6 +9,3 @@ def check_unmasked(value: object) -> None:
 
 def is_writable(array: cnp.ndarray) -> bool:
     """`array.flags.writeable`, without its warning for a view from `np.broadcast_arrays`."""
-
-def widest_number(nested: object) -> type | None:
-    """bool, int or float, for Python numbers in lists and tuples. None for anything else."""

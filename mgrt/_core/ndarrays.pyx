@@ -31,8 +31,7 @@ def is_writable(cnp.ndarray array not None) -> bool:
     return cnp.PyArray_ISWRITEABLE(array)
 
 
-def widest_number(nested: object) -> type | None:
-    """bool, int or float, for Python numbers in lists and tuples. None for anything else."""
+cdef object widest_number(object nested):
     cdef int kinds = _kinds(nested, 0)
     if kinds & OTHER or not kinds:
         return None

@@ -12,6 +12,11 @@ OPERATORS = {
     )
 }
 
+# NumPy's functions that read no elements.
+DESCRIBING = {
+    *(np.can_cast, np.iscomplexobj, np.isrealobj, np.ndim, np.result_type, np.shape, np.size)
+}
+
 # Where NumPy's customary name is not the Array API's. These are hints in errors, not aliases.
 RENAMED = {
     "absolute": "abs",

@@ -8,12 +8,14 @@ import operator
 
 import numpy as np
 
-from mgrt._core.array cimport current_graph
-from mgrt._core.container cimport run_elementwise, run_operator
+from mgrt._core.array cimport is_tracing
+from mgrt._core.container cimport run_operator
+from mgrt._core.elementwise cimport run_elementwise
 from mgrt._core.graph cimport Block, Graph, Operator, Value
 from mgrt._core.guards cimport Size, SizeContext, as_dim
+from mgrt._core.intake cimport as_tensor
 from mgrt._core.keys cimport typed_key
-from mgrt._core.tensor cimport Tensor, as_tensor
+from mgrt._core.tensor cimport Tensor
 from mgrt._core.var cimport Var, as_var, converted, graph_of, new_var, new_view
 from mgrt._core.vectorcall cimport call_by_vector, enable_vectorcall, positional_count
 
@@ -301,7 +303,7 @@ cdef object _call_elementwise(
         raise TypeError(
             f"{primitive.name}() takes {primitive.arity} positional arguments and no others"
         )
-    cdef bint traced = current_graph() is not None
+    cdef bint traced = is_tracing()
     for position in range(count):
         kind = arguments[position].ob_type
         traced |= kind == <PyTypeObject*>Var or kind == <PyTypeObject*>Size

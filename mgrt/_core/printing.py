@@ -14,7 +14,8 @@ import numpy as np
 
 from mgrt._core import forking, session
 from mgrt._core.env import env
-from mgrt._core.tensor import Tensor, read_back, snapshot
+from mgrt._core.tensor import Tensor
+from mgrt._core.transfers import read_back, snapshot
 
 MOST_WAITING = 4096  # messages; a sender that gets further ahead waits
 

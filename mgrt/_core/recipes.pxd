@@ -61,7 +61,7 @@ cdef class Recipe:
     cdef Variants variants  # None if it runs no program
     cdef Plan plan          # None if it depends on more than the signature
     cdef bint brief         # whether the plan runs on the host, and keeps the GIL
-    cdef Context context    # its own, if the plan is brief and has no arena
+    cdef Context context    # its own from its second use, if the plan is brief and has no arena
     cdef vector[External] externals
     cdef vector[int] written
     cdef vector[Layout] results
@@ -92,7 +92,8 @@ cdef tuple run_program(Variants variants, CompNode node, tuple operands)
 
 cdef inline void begin(Signature* signature, void* function, int fingerprint) noexcept:
     signature.length = signature.count = signature.hash = 0
-    add_word(signature, <int64_t>function ^ <int64_t>fingerprint << 56)
+    add_word(signature, <int64_t>function)
+    add_word(signature, fingerprint)
 
 
 cdef inline void add_word(Signature* signature, int64_t word) noexcept:

@@ -22,7 +22,8 @@ from mgrt._core.node cimport HOST, READ, WRITE, CompNode, External
 from mgrt._core.program cimport Context, Plan, Program, ResultForm
 from mgrt._core.room cimport check_room
 from mgrt._core.sequencer cimport Script
-from mgrt._core.tensor cimport Tensor, copy_of, new_tensor, new_view
+from mgrt._core.tensor cimport Tensor, new_tensor, new_view
+from mgrt._core.transfers cimport copy_of
 from mgrt._core.trees cimport flatten, unflatten
 from mgrt._core.tuples cimport fill_item
 from mgrt._core.variants cimport Variants
@@ -89,13 +90,11 @@ cdef class Recipe:
         if shape is not None:
             results = (results[0]._reshaped(shape),)
         self.variants, self.structure = variants, program.structure
-        if as_given and _is_self_contained(program, sizes):
+        if as_given and _is_self_contained(program, operands, sizes):
             for result in results:
                 _add_result(self, result, -1, NULL)
             _list_externals(self, program, operands + results)
             self.brief = self.node is HOST and _is_brief(plan)
-            if self.brief and plan.nbytes == 0:
-                self.context = plan.new_context()
             self.plan = plan
         return _returned(self.structure, results, given)
 
@@ -121,9 +120,7 @@ cdef int _add_result(Recipe recipe, Tensor result, int base, const Signature* si
     recipe.results.push_back(
         Layout(result.code, result.rank, recipe.axes.size(), base, offset, result.writable)
     )
-    cdef int index
-    for index in range(2 * result.rank):
-        recipe.axes.push_back(result.extents[index])
+    recipe.axes.insert(recipe.axes.end(), result.extents, result.extents + 2 * result.rank)
 
 
 cdef inline object _returned(object structure, tuple results, PyObject** operands):
@@ -209,12 +206,13 @@ cdef Plan _plan(Call call, Variants variants, CompNode node, PyObject** operands
     return plan
 
 
-cdef bint _is_self_contained(Program program, uint64_t sizes) except -1:
+cdef bint _is_self_contained(Program program, tuple operands, uint64_t sizes) except -1:
     """Whether a run needs only its operands, and one plan serves every call of the recipe."""
     cdef int index
-    for index, spec in enumerate(program.specs):
-        if spec.size in program.used_symbols and not sizes >> index & 1:
-            return False
+    for index in range(len(operands)):
+        if type(operands[index]) is int and not sizes >> index & 1:
+            if program.specs[index].size in program.used_symbols:
+                return False
     return not program.state and len(program.results) <= MAX_RESULTS
 
 
@@ -230,6 +228,7 @@ cdef int _list_externals(Recipe recipe, Program program, tuple arrays) except -1
     cdef size_t index
     cdef int64_t nbytes
     cdef int access
+    recipe.externals.reserve(len(arrays))
     for index in range(<size_t>len(arrays)):
         array, nbytes, access = arrays[index], 0, WRITE
         if type(array) is Tensor:
@@ -297,6 +296,8 @@ cdef inline void _fill(
 
 cdef inline list _launch(Recipe recipe, const Signature* signature, const int64_t* results):
     """Returns the results whose sizes only the run knew, if it had a script."""
+    if recipe.context is None and recipe.brief and recipe.plan.nbytes == 0:
+        recipe.context = recipe.plan.new_context()
     cdef Context context = recipe.plan.program.idle if recipe.context is None else recipe.context
     if not (recipe.brief and context is not None and context.serial == recipe.plan.serial):
         return _launch_in_turn(recipe, signature, results)

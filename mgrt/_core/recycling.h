@@ -19,7 +19,8 @@ inline bool has_spare() { return Recycler::count > 0; }
 // An object that was let go, with its fields as `empty` left them.
 inline PyObject* recycled() {
     PyObject* object = Recycler::spare[--Recycler::count];
-    return PyObject_Init(object, Py_TYPE(object));
+    Py_SET_REFCNT(object, 1);
+    return object;
 }
 
 // `empty` drops what a waiting object must not hold, or returns 0 if it is not to wait.

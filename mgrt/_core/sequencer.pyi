@@ -9,7 +9,6 @@ change. On the host, kernels and loops run without the GIL; on other nodes each 
 
 from mgrt._core.frames import Frame
 from mgrt._core.outline import Outline
-
 from mgrt._core.program import Plan, Program
 from mgrt._core.tensor import Tensor
 

@@ -44,7 +44,5 @@ cdef Tensor wrap(
     CompNode node, object owner, char* data, int code, int rank, const int64_t* extents,
     const int64_t* steps, bint writable,
 )
-# A contiguous copy, on the same node.
-cdef Tensor copy_of(Tensor source)
-# A Tensor itself, or one that shares (where it can) a NumPy or DLPack array.
-cpdef Tensor as_tensor(object array)
+# A read-only view that repeats `source` as broadcasting does.
+cdef Tensor stretched(Tensor source, int rank, const int64_t* extents)

@@ -29,10 +29,6 @@ from mgrt._core.provenance import located
 cdef object BOOL = np.dtype(np.bool_)
 cdef object INT64 = np.dtype(np.int64)
 cdef object FLOAT64 = np.dtype(np.float64)
-# NumPy's functions that read no elements.
-cdef tuple DESCRIBING = (
-    np.can_cast, np.iscomplexobj, np.isrealobj, np.ndim, np.result_type, np.shape, np.size
-)
 
 
 def current_graph() -> Graph | None:
@@ -179,7 +175,7 @@ cdef class Var(Array):
 
     def __array_function__(self, function, types, arguments, keywords):
         # Not left to `__array__`: `np.array_equal` would swallow its error and answer False.
-        if function not in DESCRIBING:
+        if function not in numpy_names.DESCRIBING:
             raise _not_for_numpy(function.__name__)
         return function.__wrapped__(*arguments, **keywords)
 

@@ -25,5 +25,5 @@ cdef class Variants:
 
 cdef Program compile_program(object function, list specs, dict hints, object node, object options)
 
-# Adds to a cache, and drops the oldest entry if there are then more than `limit`.
+# Adds to a cache, and drops its oldest entries if there are then more than `limit`.
 cdef int remember(dict cache, object key, object value, Py_ssize_t limit) except -1

@@ -11,11 +11,11 @@ from libc.stdint cimport UINT64_MAX, int64_t, uint64_t
 from libcpp.vector cimport vector
 
 from mgrt._core.call cimport Argument, Call
-from mgrt._core.dtypes cimport INT64, dtype_code, numpy_dtype
+from mgrt._core.dtypes cimport INT64, dtype_code, item_size, numpy_dtype
 from mgrt._core.env cimport Environment
 from mgrt._core.program cimport Plan, Program
 
-from math import prod
+from itertools import islice
 
 from mgrt._core import hooks
 from mgrt._core.env import env as _env
@@ -119,16 +119,9 @@ cdef class Variants:
 
     cdef Plan plan_for(self, Call call):
         _sign(call, self.keyed_ints)
-        if call.signature == self.latest_signature:
+        if _are_equal(call.signature, self.latest_signature):
             return self.latest
-        plan = self.plans.get(_as_key(call.signature))
-        if plan is None:
-            plan = _new_plan(self, call)
-            _sign(call, self.keyed_ints)
-            remember(self.plans, _as_key(call.signature), plan, MAX_PLANS)
-        self.latest_signature = call.signature
-        self.latest = plan
-        return plan
+        return _other_plan(self, call)
 
     def programs(self) -> list[Program]:
         """Every program that is cached."""
@@ -137,6 +130,27 @@ cdef class Variants:
             for family in self.families.values()
             for variant in (<Family>family).variants
         ]
+
+
+cdef Plan _other_plan(Variants variants, Call call):
+    plan = variants.plans.get(_as_key(call.signature))
+    if plan is None:
+        plan = _new_plan(variants, call)
+        _sign(call, variants.keyed_ints)
+        remember(variants.plans, _as_key(call.signature), plan, MAX_PLANS)
+    variants.latest_signature = call.signature
+    variants.latest = plan
+    return plan
+
+
+cdef inline bint _are_equal(const vector[int64_t]& left, const vector[int64_t]& right) noexcept:
+    # Not memcmp, whose wide loads would wait for the words that were just stored.
+    cdef size_t index = 0
+    if left.size() != right.size():
+        return False
+    while index < left.size() and left[index] == right[index]:
+        index += 1
+    return index == left.size()
 
 
 cdef inline int64_t _header(const Argument* argument) noexcept:
@@ -158,7 +172,8 @@ cdef inline int _sign(Call call, uint64_t keyed_ints) except -1:
     cdef int axis
     for index in range(call.arguments.size()):
         length += 2 + 2 * call.arguments[index].rank
-    call.signature.resize(length)
+    if call.signature.size() != length:
+        call.signature.resize(length)
     cdef int64_t* words = call.signature.data()
     words[0], words[1], length = <int64_t><void*>call.node, env.fingerprint, 2
     for index in range(call.arguments.size()):
@@ -184,7 +199,7 @@ cdef bint _is_large_eager(Variants variants, Call call) except -1:
     """Whether kernels that know the call's short axes are worth compiling."""
     cdef size_t index
     for index in range(call.arguments.size() if variants.symbolic else 0):
-        if prod(_shape(&call.arguments[index])) >= LARGE:
+        if call.arguments[index].nbytes // item_size(call.arguments[index].code) >= LARGE:
             return True
     return False
 
@@ -194,6 +209,7 @@ cdef Plan _new_plan(Variants variants, Call call):
     cdef size_t index
     cdef int axis
     _sign(call, UINT64_MAX)
+    kinds.reserve(call.signature.size())
     kinds.assign(call.signature.begin(), call.signature.begin() + 2)
     for index in range(call.arguments.size()):
         kinds.push_back(_header(&call.arguments[index]))
@@ -308,4 +324,6 @@ cdef Program compile_program(object function, list specs, dict hints, object nod
 cdef int remember(dict cache, object key, object value, Py_ssize_t limit) except -1:
     cache[key] = value
     if len(cache) > limit:
-        del cache[next(iter(cache))]
+        # Several at once, as finding the first entry walks over all that were deleted before it.
+        for oldest in list(islice(cache, limit // 8)):
+            cache.pop(oldest, None)

@@ -18,6 +18,7 @@ cdef extern from *:
     """
     void install_vectorcall "mgrt_enable_vectorcall" (object self, void** field, void* function)
     object call_by_vector "PyVectorcall_Call" (object self, tuple arguments, PyObject* keywords)
+    object forward "PyObject_Vectorcall" (object function, PyObject**, size_t flags, PyObject*)
     Py_ssize_t positional_count "PyVectorcall_NARGS" (size_t flags)
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from mgrt._core.errors import GraphError
 from mgrt._core.executable import Executable, Port
 from mgrt._core.graph import Constant
+from mgrt._core.intake import from_numpy
 from mgrt._core.node import CompNode
 from mgrt._core.sizes import symbol
-from mgrt._core.tensor import from_numpy
 from mgrt.kernel.scalar import is_float
 from mgrt.onnx.files import Source, read_model
 from mgrt.onnx.model import Subgraph

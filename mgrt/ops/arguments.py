@@ -13,10 +13,11 @@ from mgrt._core.errors import GraphError
 from mgrt._core.fusing import Fused
 from mgrt._core.graph import Constant, Graph
 from mgrt._core.guards import Size, as_size
+from mgrt._core.intake import Converter, from_dlpack, from_numpy
 from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.node import CompNode
 from mgrt._core.primitive import cast
-from mgrt._core.tensor import Tensor, from_dlpack, from_numpy
+from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, as_var, current_graph, graph_of
 from mgrt.ops.primitives.promotion import OperandType, promote
 
@@ -43,6 +44,12 @@ def fused(function: Function) -> Function:
 def layout_only(function: Function) -> Function:
     """Repeats the views or the plain value that `function` gave for arguments laid out alike."""
     wrapper: Any = Fused(function, views=True)
+    return wrapper
+
+
+def converter(function: Function) -> Function:
+    """Lets the plainest calls of `asarray` skip it."""
+    wrapper: Any = Converter(function)
     return wrapper
 
 

@@ -8,16 +8,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mgrt._core import tensor
+from mgrt._core import intake
 from mgrt._core.dtypes import as_dtype
 from mgrt._core.env import env
 from mgrt._core.errors import GraphError
 from mgrt._core.graph import Graph
 from mgrt._core.guards import Size, as_size, size_max
-from mgrt._core.ndarrays import check_unmasked, widest_number
+from mgrt._core.intake import from_numpy
+from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.node import as_node
 from mgrt._core.primitive import Composite
-from mgrt._core.tensor import Tensor, from_numpy
+from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, current_graph, graph_of
 from mgrt.kernel.scalar import is_float
 from mgrt.ops.arguments import (
@@ -30,6 +31,7 @@ from mgrt.ops.arguments import (
     as_array,
     as_shape,
     converted,
+    converter,
     copied,
     device_of,
     from_values,
@@ -69,6 +71,7 @@ def _leaves(nested: ArrayLike) -> list[ArrayLike]:
     return [leaf for item in nested for leaf in _leaves(item)]
 
 
+@converter
 def asarray(
     obj: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None, copy: bool | None = None
 ) -> Array:
@@ -79,11 +82,12 @@ def asarray(
     if current_graph() is None and (device is None or not isinstance(device, Graph)):
         if type(obj) is np.ndarray and dtype is None:
             return from_numpy(obj, device, copy)
-        if type(obj) is Tensor and dtype is device is None and not copy:
-            return obj
-        if copy is not False and device is None and (kind := widest_number(obj)):
-            default = env.default_float if kind is float else kind
-            return from_numpy(np.array(obj, default if dtype is None else as_dtype(dtype)))
+        if device is None and copy is None:
+            if type(obj) is np.ndarray or type(obj) is Tensor:
+                x: Array = intake.as_tensor(obj)
+                return x if dtype is None or as_dtype(dtype) is x.dtype else astype(x, dtype)
+            if (made := intake.from_numbers(obj, dtype)) is not None:
+                return made
     if isinstance(obj, bool | int | float | Size | list | tuple):
         if copy is False:
             raise ValueError(f"an array cannot share memory with a {type(obj).__name__}")
@@ -116,7 +120,7 @@ def _from_python(obj: ArrayLike, dtype: DTypeLike, device: Device) -> Array:
 
 def from_dlpack(x: ArrayLike, /, *, device: Device = None, copy: bool | None = None) -> Array:
     """An array that shares the memory of another library's, as `asarray` does."""
-    source = x if isinstance(x, Var | np.ndarray) else tensor.from_dlpack(x)
+    source = x if isinstance(x, Var | np.ndarray) else intake.from_dlpack(x)
     return asarray(source, device=device, copy=copy)
 
 
@@ -142,7 +146,7 @@ def ones(shape: ShapeLike, *, dtype: DTypeLike = None, device: Device = None) ->
 
 def empty(shape: ShapeLike, *, dtype: DTypeLike = None, device: Device = None) -> Array:
     """An array whose elements are undefined."""
-    made = tensor.try_empty(shape, dtype, device)
+    made = intake.try_empty(shape, dtype, device)
     return zeros(shape, dtype=dtype, device=device) if made is None else made
 
 
@@ -171,7 +175,7 @@ def ones_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None
 def empty_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None) -> Array:
     """`empty` with the shape of `x`, and by default its dtype and device."""
     if type(x) is Tensor:
-        made = tensor.try_empty(x.shape, x.dtype if dtype is None else dtype, device or x.device)
+        made = intake.try_empty(x.shape, x.dtype if dtype is None else dtype, device or x.device)
         if made is not None:
             return made
     x = as_array(x)
@@ -182,7 +186,7 @@ def outline(shape: ShapeLike, device: Device) -> Array:
     """An array that only has a shape and a node, which is how a cached program is given sizes."""
     shape = as_shape(shape)
     if graph_of(shape) is None and not isinstance(device, Graph):
-        return tensor.empty((), bool_, device)._broadcast(tuple(map(int, shape)))
+        return intake.empty((), bool_, device)._broadcast(tuple(map(int, shape)))
     return broadcast_to(converted(False, bool_, device), shape)
 
 

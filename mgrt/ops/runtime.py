@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mgrt._core.aliasing import may_overlap, overlaps_itself
 from mgrt._core.errors import GraphError
 from mgrt._core.executable import Executable
+from mgrt._core.intake import from_numpy
 from mgrt._core.node import CompNode
-from mgrt._core.tensor import Tensor, as_words, from_numpy, may_overlap, overlaps_itself, snapshot
+from mgrt._core.tensor import Tensor
+from mgrt._core.transfers import as_words, snapshot
 from mgrt._core.var import Var, graph_of
 from mgrt.kernel.scalar import BOOL, is_float
 from mgrt.ops.arguments import Array, ArrayLike, as_array, same_size

@@ -13,9 +13,10 @@ from mgrt._core.aliasing import span
 from mgrt._core.array import swap_current_graph
 from mgrt._core.graph import Constant, Graph, Value
 from mgrt._core.guards import SizeContext, TraceError
+from mgrt._core.intake import as_tensor
 from mgrt._core.ndarrays import check_unmasked, is_writable
 from mgrt._core.provenance import located
-from mgrt._core.tensor import Tensor, as_tensor
+from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, current_graph
 from mgrt.ops.primitives.strided import strided_view
 

@@ -11,11 +11,12 @@ import numpy as np
 from mgrt._core.errors import GraphError
 from mgrt._core.executable import Executable
 from mgrt._core.graph import Operator, Value, symbols_in
+from mgrt._core.intake import as_tensor
 from mgrt._core.node import CompNode
 from mgrt._core.primitive import CONSTANT, INPUT, Kind
 from mgrt._core.provenance import attach_origin, located
 from mgrt._core.sizes import Expr, substitute
-from mgrt._core.tensor import Tensor, as_tensor
+from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, graph_of, untraced
 from mgrt.kernel import Dim
 from mgrt.ops.arguments import copied

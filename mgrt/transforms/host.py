@@ -10,7 +10,8 @@ import numpy as np
 
 from mgrt._core.array import Array
 from mgrt._core.guards import Size
-from mgrt._core.tensor import Tensor, as_tensor
+from mgrt._core.intake import as_tensor
+from mgrt._core.tensor import Tensor
 from mgrt._core.trees import flatten, unflatten
 from mgrt._core.var import as_var, graph_of
 from mgrt.ops.primitives import control

@@ -13,10 +13,11 @@ from mgrt._core.call import convert
 from mgrt._core.errors import GraphError
 from mgrt._core.executable import Executable, Port
 from mgrt._core.graph import Operator, Value
+from mgrt._core.intake import as_tensor
 from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.primitive import Kind
 from mgrt._core.sizes import Expr
-from mgrt._core.tensor import Tensor, as_tensor
+from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, as_var, graph_of
 from mgrt.kernel import Dim
 from mgrt.ops.arguments import copied

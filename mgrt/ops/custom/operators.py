@@ -13,9 +13,10 @@ import numpy as np
 
 from mgrt._core.errors import GraphError
 from mgrt._core.graph import primitives
+from mgrt._core.intake import as_tensor
 from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.primitive import Composite, Kind
-from mgrt._core.tensor import Tensor, as_tensor
+from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, as_var, graph_of
 from mgrt.ops.custom.signatures import Signature
 from mgrt.ops.manipulation import broadcast_to

@@ -40,17 +40,20 @@ def _sources(result: Array, ends: Array, count: Dim) -> list[Nest]:
     code = Procedure()
     first = code.variable(chunk * CHUNK)
     last = code.variable(scalar.minimum(first + CHUNK, scalar.index(count)))
-    # Each end marks its place, and the marks then run on, so no branch depends on the counts.
-    with code.over(first, last) as place:
-        code.write(result, [place], scalar.const(0, INT64))
     reached, beyond = routines.bisect(
         code, ends.dims[0], lambda at: ends(at) <= first, lambda at: ends(at) < last
     )
+    start = code.variable(first)
     with code.over(reached, beyond) as at:
-        code.write(result, [scalar.minimum(scalar.maximum(ends(at), first), last - 1)], at + 1)
-    with code.over(first, last) as place:
-        code.let(reached, scalar.maximum(reached, result(place)))
-        code.write(result, [place], reached)
+        # Two places whatever the count, so that short runs take no branch; later runs mend them.
+        code.write(result, [start], at)
+        code.write(result, [scalar.minimum(start + 1, last - 1)], at)
+        end = code.variable(scalar.minimum(scalar.maximum(ends(at), first), last - 1))
+        with code.over(start + 2, end) as place:
+            code.write(result, [place], at)
+        code.let(start, end)
+    with code.over(start, last) as place:
+        code.write(result, [place], beyond)
     return [code.nest(axes, result, 32 * CHUNK)]
 
 
