@@ -69,6 +69,12 @@ def test_fast_convolutions_keep_their_accuracy(weights, images, axes, steps):
         assert np.abs(layer(x) - expected).max() < 1e-5 * np.abs(expected).max()
 
 
+def test_an_infinite_weight_gives_infinite_sums():
+    filters, x = floats(96, 96, 3, 3), np.abs(floats(1, 96, 20, 20))
+    filters[0, 0, 1, 1] = np.inf
+    assert np.isposinf(mgrt.compile(lambda x: nn.conv(x, filters, padding=1))(x)[0, 0]).all()
+
+
 @pytest.mark.parametrize(("left", "right"), [("u1", "i1"), ("i1", "i1"), ("u1", "u1")])
 def test_products_of_bytes_are_exact(left, right):
     def extreme(shape, dtype):
@@ -223,6 +229,12 @@ def test_mirrored_filters_are_folded(taps):
             x = floats(rows, taps)
             x[1, 0] = np.nan
             np.testing.assert_allclose(layer(x), x @ bank + 1, atol=1e-5)
+
+
+def test_one_large_filter_does_not_make_the_others_look_mirrored():
+    x, weights = floats(5, 64), floats(64, 40)
+    weights[:, 0] = 1e12
+    np.testing.assert_allclose(mgrt.compile(lambda x: x @ weights)(x), x @ weights, 1e-4, 1e-4)
 
 
 def test_a_length_derived_from_a_run_time_size_is_not_planned_as_short():

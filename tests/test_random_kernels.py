@@ -1,4 +1,4 @@
-"""Seeded random convolutions and row reductions against float64, on the CPU's instruction sets."""
+"""Seeded random convolutions, row reductions and routines against NumPy, with and without AVX-512."""
 
 import numpy as np
 import pytest
@@ -60,7 +60,7 @@ EPILOGUES = [
 
 def random_convolution(rng):
     """The weights, the options, and the least and the greatest size of each spatial axis."""
-    rank, family = pick(rng, 1, 2, 2, 3), pick(rng, "wide", "wide", "planar", "grouped", "mirrored")
+    rank, family = pick(rng, 1, 2, 2, 3), pick(rng, "wide", "fast", "planar", "grouped", "mirrored")
     window = [pick(rng, 1, 2, 3, 3, 3, 4, 5, 7 if rank < 3 else 3) for _ in range(rank)]
     groups, inputs, outputs = 1, pick(rng, 17, 32, 64, 70), pick(rng, 33, 64, 96, 130)
     if family == "planar":
@@ -69,6 +69,9 @@ def random_convolution(rng):
         groups, inputs, outputs = pick(rng, 2, 3, 20), pick(rng, 1, 2, 16), pick(rng, 1, 3, 20)
     elif family == "mirrored":
         rank, window, inputs = 1, [pick(rng, 32, 33, 50)], 1
+    elif family == "fast":  # where Toom-Cook pays
+        rank, inputs, outputs = min(rank, 2), pick(rng, 72, 96), pick(rng, 96, 100, 144)
+        window = [pick(rng, 2, 3, 3, 3, 4, 5, 11) for _ in range(rank)]
     weights = floats(rng, groups * outputs, inputs, *window)
     if family == "mirrored":
         signs = np.resize(np.float32(pick(rng, [1], [-1], [1, -1])), outputs)[:, None, None]
@@ -150,3 +153,36 @@ def test_chains_of_row_reductions(rng):
         expected = chain(np, *(x.astype(float) for x in arrays))
         for pair in zip(compiled(*arrays), expected, strict=True):
             assert_close(*pair)
+
+
+def written_rows(xp, x, axis):
+    copy = xp.asarray(x, copy=True)
+    places = xp.argsort(xp.moveaxis(x, axis, -1)[0, 0], stable=True)
+    copy[(slice(None),) * axis + (places,)] = x
+    return copy
+
+
+ROUTINES = [
+    lambda xp, x, axis: xp.sort(x, axis=axis, stable=True),
+    lambda xp, x, axis: xp.argsort(x, axis=axis, stable=True),
+    lambda xp, x, axis: xp.argmax(x, axis=axis),
+    lambda xp, x, axis: xp.argmin(x, axis=axis),
+    lambda xp, x, axis: xp.argmax(x),
+    lambda xp, x, axis: xp.stack(xp.nonzero(x > 1)),
+    written_rows,
+]
+
+
+@pytest.mark.parametrize("seed", seeds(4, 80))
+def test_routines_on_views(rng):
+    routine, axis = pick(rng, *ROUTINES), int(rng.integers(3))
+    dtype = pick(rng, "f2", "f4", "f4", "f8", "i1", "i2", "u2", "i4", "u4", "i8", "u8")
+    before, laid_out = pick(rng, *PROLOGUES), pick(rng, *LAYOUTS)
+    compiled = mgrt.compile(lambda x: routine(mgrt, before(mgrt, x), axis))
+    for _ in range(3):
+        shape = [pick(rng, 1, 1, 2, 5) for _ in range(3)]
+        shape[axis] = pick(rng, 1, 2, 9, 65, 257, 1000, 17_000, 70_000)
+        x = (floats(rng, *shape) * pick(rng, 2, 1000)).astype(int).astype(dtype)
+        if dtype[0] == "f" and rng.integers(2):
+            x[rng.random(shape) < 0.01] = np.nan
+        np.testing.assert_array_equal(compiled(laid_out(x)), routine(np, before(np, x), axis))

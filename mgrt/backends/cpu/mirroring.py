@@ -21,7 +21,7 @@ from mgrt.kernel.packing import is_packable_now, strided_view
 from mgrt.kernel.scalar import FLOAT32, Buffer
 
 LEAST_TAPS = LEAST_FILTERS = 32  # with fewer, folding the inputs costs what it saves
-# A zero that was computed in float64, as sin(pi) is, relative to the largest weight.
+# A zero that was computed in float64, as sin(pi) is, relative to a filter's largest weight.
 NOISE = 2.0**-36
 
 
@@ -62,14 +62,26 @@ def _fits(mirror: Mirror, taps: np.ndarray) -> bool:
     span, signs, alternate = mirror
     count = taps.shape[1] // len(signs)
     sign = (np.tile if alternate else np.repeat)(np.array(signs, FLOAT32), count)
-
-    def agree(first: np.ndarray) -> bool:
-        early, late = taps[first], taps[span - first] * sign
-        slack = np.abs(early) * np.finfo(FLOAT32).eps + np.abs(early).max() * NOISE
-        return bool(np.isfinite(early).all() and (np.abs(early - late) <= slack).all())
-
     paired = np.arange(span - len(taps) + 1, (span + 1) // 2)
-    return agree(paired[-1:]) and agree(paired)  # most weights fail the first, quick test
+
+    def halves(first: np.ndarray) -> np.ndarray:
+        return np.array([taps[first], taps[span - first] * sign], np.float64)
+
+    # Most weights fail this quick test.
+    innermost = halves(paired[-1:])
+    if not (np.isfinite(innermost).all() and _agree(innermost, np.abs(innermost).max()).all()):
+        return False
+    both = halves(paired)
+    if not np.isfinite(both).all():
+        return False
+    # Each filter is judged by its own size, unless it is nothing but noise beside most others.
+    peaks = np.abs(both).max((0, 1))
+    return bool((_agree(both, peaks) | (peaks < np.median(peaks) * NOISE)).all())
+
+
+def _agree(halves: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+    early, late = halves
+    return np.asarray(np.abs(early - late) <= np.abs(early) * np.finfo(FLOAT32).eps + peaks * NOISE)
 
 
 def _nests(nest: Nest, found: Product, mirror: Mirror) -> list[Nest]:

@@ -69,6 +69,8 @@ def transform(nest: Nest, lanes: int) -> list[Nest]:
     plan = min(_plans(windows), key=lambda plan: _cost(found, windows, plan, lanes), default={})
     if _cost(found, windows, plan, lanes) > (1 - LEAST_SAVING) * _cost(found, windows, {}, lanes):
         return [nest]
+    if not np.isfinite(found.weights.attribute.buffer.constant.array).all():
+        return [nest]  # the differences of its products would be NaN
     sums, *finish = transposed_after(nest, found) or [nest]
     return [*map(normalize, _Transform(found, windows, plan).nests(sums)), *finish]
 
