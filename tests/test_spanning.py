@@ -37,6 +37,28 @@ def test_a_captured_tensor_is_read_and_written_where_it_is(home, other):
     assert found[0] == found[1]
 
 
+@pytest.mark.parametrize("home", ["cpu0", *GPUS])
+def test_strided_host_tensors_are_staged_like_dense_ones(home):
+    home, memory = open_node(home), np.arange(24, dtype=np.float32).reshape(4, 6)
+    expected, whole = memory.copy(), mgrt.asarray(memory)
+    read, written, unread = whole[::-1, 0], whole[:, 3], mgrt.asarray(memory.copy())[::-1]
+
+    @mgrt.compile
+    def step(x):
+        _ = unread + 1
+        written[...] += x * read
+        return mgrt.scan(lambda total, _: (total + read, None), x, None, length=2)[0], read
+
+    for number in (1, 2):
+        x, memory[0, 0], expected[0, 0] = np.full(4, number, np.float32), number, number
+        total, same = step(mgrt.asarray(x, device=home))
+        expected[:, 3] += x * expected[::-1, 0]
+        np.testing.assert_array_equal(memory, expected)
+        np.testing.assert_array_equal(total.numpy(), x + 2 * expected[::-1, 0])
+        np.testing.assert_array_equal(same.numpy(), expected[::-1, 0])
+        assert total.device is same.device is home
+
+
 def test_a_failed_check_on_one_node_stops_the_writes_on_another():
     table, total = mgrt.ones(3, device="cpu0"), mgrt.zeros(1, device="cpu1")
     step = mgrt.compile(lambda at: mgrt.add_update(total, table[at].to_device("cpu1") + 1))

@@ -27,8 +27,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgrt._core.actions import Action, DefineSize, Loop, Next
-from mgrt._core.errors import DeviceError, GraphError, OutOfMemoryError
+from mgrt._core.actions import Action, DefineSize
+from mgrt._core.errors import GraphError, OutOfMemoryError
+from mgrt._core.lifetimes import lifetimes
 from mgrt._core.plans import ArenaPlan, PlannedBuffer
 from mgrt._core.provenance import attach_origin
 from mgrt._core.sizes import Expr, product, symbols_of
@@ -99,8 +100,6 @@ cdef class Program:
         self.first_temporary = self.external_count + 1 + len(constants)
         self.nodes = tuple(dict.fromkeys([node, *[step.node or node for step in steps]]))
         self.homes.assign(self.first_temporary + len(temporaries), 0)
-        for tensor in self.state:
-            _check_reachable(<Tensor?>tensor, node)
 
         cdef list dims = list(temporaries)
         for dtype, shape in results:
@@ -110,7 +109,7 @@ cdef class Program:
         for step in self.steps:
             _add_step(self, step, len(dims))
             dims += [step.tasks, step.work, *step.sizes]
-        _extend_lifetimes(self, memory_reuse)
+        _add_lifetimes(self, memory_reuse)
         _find_dynamic_slots(self, temporaries)
 
         self.symbols, self.hints = tuple(sizes.symbols), dict(sizes.hints)
@@ -229,58 +228,30 @@ cdef object _too_large():
     return OutOfMemoryError("the sizes of this run do not fit in 64 bits")
 
 
-cdef int _check_reachable(Tensor tensor, CompNode node) except -1:
-    if tensor.device is not node and tensor.device.host_memory and not tensor.contiguous:
-        raise DeviceError(
-            f"a program on {node} cannot use a strided captured Tensor on {tensor.device}; "
-            "move it with to_device, outside the function"
-        )
-
-
 cdef int _add_step(Program program, object spec, int first_size) except -1:
     cdef bint acts = isinstance(spec.kernel, Action)
     cdef Kernel kernel = NO_KERNEL if acts else <Kernel?>spec.kernel
-    cdef int slot, slot_count = len(spec.slots), index = program.step_forms.size()
-    cdef int home = program.nodes.index(spec.node or program.node)
+    cdef int slot, slot_count = len(spec.slots)
     cdef Launch launch = Launch(
         kernel.function, kernel.block_threads, kernel.shared_bytes, slot_count + len(spec.sizes),
         NULL, 0, 0,
     )
     cdef Step step = Step(launch, slot_count - 1 if spec.predicated else -1)
     program.step_forms.push_back(StepForm(step, program.slots.size(), slot_count, first_size))
-    cdef Buffer* temporary
     for slot in spec.slots:
         if not 0 <= slot < <int>program.homes.size():
             raise ValueError(f"the step {spec.name} uses slot {slot}, which does not exist")
         program.slots.push_back(slot)
-        if not acts:
-            program.homes[slot] = home
-        temporary = program.lifetime(slot)
-        if temporary != NULL:
-            temporary.first = index if temporary.first < 0 else temporary.first
-            temporary.last = index
     if spec.predicated and slot < len(program.specs) and program.specs[slot].number:
         raise ValueError(f"the predicate of the step {spec.name} has to be in memory")
 
 
-cdef int _extend_lifetimes(Program program, bint memory_reuse) except -1:
-    """What is live when a loop starts is needed by its every round."""
-    cdef list starts = []
-    cdef Buffer* life
-    cdef size_t index
-    cdef int start, end
-    for end, step in enumerate(program.steps):
-        if isinstance(step.kernel, Loop):
-            starts.append(end)
-        elif isinstance(step.kernel, Next):
-            start = starts.pop()
-            for index in range(program.temporaries.size()):
-                life = &program.temporaries[index]
-                if 0 <= life.first <= start <= life.last:
-                    life.last = max(life.last, end)
-    for index in range(0 if memory_reuse else program.temporaries.size()):
-        if program.temporaries[index].first >= 0:
-            program.temporaries[index].last = len(program.steps) - 1
+cdef int _add_lifetimes(Program program, bint memory_reuse) except -1:
+    cdef int slot
+    for slot, life in lifetimes(program.steps, program.node, memory_reuse).items():
+        program.homes[slot] = program.nodes.index(life.node)
+        if slot >= program.first_temporary:
+            program.lifetime(slot)[0] = Buffer(0, life.first, life.last)
 
 
 cdef int _find_dynamic_slots(Program program, object temporaries) except -1:

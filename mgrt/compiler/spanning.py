@@ -1,8 +1,8 @@
 """Programs that span comp nodes: where each value is computed, and the copies between them.
 
 A `transfer` takes a value to another node, and what is computed from it follows. So does what is
-computed from a captured Tensor, which is read and written where it is. Arguments, predicates, and
-the results of branches and loops stay on the program's own node.
+computed from a captured Tensor on a queue, which is read and written where it is. Arguments,
+predicates, and the results of branches and loops stay on the program's own node.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from mgrt.ops.primitives.control import transfer
 
 
 def locate_state(flow: Flow, traced: Traced, home: CompNode) -> None:
-    """Give captured Tensors their nodes. One in host memory is staged to the program's own."""
+    """Give captured Tensors their nodes. A run stages the dense ones in host memory by itself."""
     for node, tensor in zip(flow.inputs[len(traced.specs) :], traced.state, strict=True):
-        if tensor.device is not home and not tensor.device.host_memory:
+        if tensor.device is not home and not (tensor.device.host_memory and tensor._is_contiguous):
             node.device = tensor.device
 
 
@@ -38,12 +38,19 @@ def spread(flow: Flow, home: CompNode, traced: Traced) -> None:
     spreader = _Spreader()
     pinned = {source for node in flow.nodes if node.kind == Kind.CONTROL for source in node.inputs}
     pinned.update(node.predicate for node in flow.nodes if node.predicate)
+    # A strided Tensor in host memory is read through a copy, as a dense one is.
+    strided = {x for x in flow.inputs if x.device and x.device.host_memory}
+    staged: dict[Node, Node] = {}
     for node in flow.nodes:
+        node.inputs = [staged.get(x, x) for x in node.inputs]
         if node.primitive is transfer:
             node.device = None if node.attributes[0] is home else node.attributes[0]
         elif node not in pinned and node.kind not in (Kind.CONTROL, Kind.HOST, Kind.LEAF):
             node.device = next((x.device for x in node.inputs if x.device), None)
         spreader.add(node)
+        if node in strided:
+            staged[node] = spreader.on(None, node, None)
+    flow.results = [staged.get(x, x) for x in flow.results]
     for place, written in enumerate(traced.updates, len(traced.outputs)):
         flow.results[place] = spreader.on(flow.inputs[written].device, flow.results[place], None)
     if traced.updates:  # a check that has failed on one node must stop the writes on the others

@@ -10,6 +10,7 @@ import numpy as np
 from mgrt._core.actions import Action, HostCall, Loop, Next
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import SizeContext
+from mgrt._core.lifetimes import lifetimes
 from mgrt._core.naming import cuda_module
 from mgrt._core.node import CompNode
 from mgrt._core.planner import plan_memory
@@ -137,25 +138,9 @@ def _planned_bytes(
     steps: Sequence[StepSpec], nbytes: dict[int, int], home: CompNode, reuse: bool
 ) -> int:
     """What `Program` will plan for these steps."""
-    lives = {slot: [size, -1, -1] for slot, size in nbytes.items()}
-    homes = dict.fromkeys(nbytes, home)
-    loops: list[tuple[int, set[int]]] = []  # the start of each open one, and what it has used
-    for place, step in enumerate(steps):
-        used = {slot for slot in step.slots if slot in lives}
-        if isinstance(step.kernel, Loop):
-            loops.append((place, set()))
-        elif isinstance(step.kernel, Next):
-            start, inside = loops.pop()
-            used.update(slot for slot in inside if lives[slot][1] <= start)
-        elif not isinstance(step.kernel, Action):
-            homes.update(dict.fromkeys(used, step.node or home))
-        for slot in used:
-            first = lives[slot][1]
-            lives[slot][1:] = place if first < 0 else first, place if reuse else len(steps) - 1
-        for _, inside in loops:
-            inside.update(used)
-    total = 0
-    for node in set(homes.values()):
-        own = [(n if homes[slot] is node else 0, a, b) for slot, (n, a, b) in lives.items()]
-        total += plan_memory(own)[1]
-    return total
+    lives = lifetimes(steps, home, reuse)
+    by_node: dict[CompNode, list[tuple[int, int, int]]] = {}
+    for slot, size in nbytes.items():
+        life = lives[slot]
+        by_node.setdefault(life.node, []).append((size, life.first, life.last))
+    return sum(plan_memory(buffers)[1] for buffers in by_node.values())
