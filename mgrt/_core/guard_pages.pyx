@@ -43,7 +43,7 @@ cdef extern from "numpy/arrayobject.h":
     object PyDataMem_SetHandler(object handler)
 
 side: str | None = os.environ.get("MGRT_GUARD_PAGES") or None
-if side not in (None, "end", "start"):
+if side and side not in ("end", "start"):
     raise ValueError(f"MGRT_GUARD_PAGES cannot be {side!r}: expected 'end' or 'start'")
 
 cdef bint guarded = side is not None
