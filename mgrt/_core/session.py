@@ -132,8 +132,8 @@ def _clear_compiler_caches() -> None:
 
 def options() -> Mapping[str, Any]:
     """The configuration that is in effect now."""
-    names = ("memory_reuse", "profiling", "dump_dir")
-    names += ("default_float", "precision_boost", "flush_denormals", "tf32")
+    names = ["memory_reuse", "profiling", "dump_dir"]
+    names += ["default_float", "precision_boost", "flush_denormals", "tf32"]
     chosen = {name: getattr(env, name) for name in names}
     return MappingProxyType({"device": env.default_device, **rank_settings, **chosen})
 
