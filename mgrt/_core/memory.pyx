@@ -195,7 +195,8 @@ cdef void* _take_block(Allocator allocator, int64_t nbytes) except NULL:
     try:
         if allocator.closed:
             raise finalized_error(allocator.name)
-        session.device.use()
+        if not session.device.is_open:
+            session.device.use()
         heap.crowded = _is_crowded(allocator)
         address = heap.take(block_bytes)
         if address == NULL:

@@ -43,6 +43,7 @@ class Session:
     def __init__(self, name: str) -> None:
         self.name = name
         self.closers: list[Callable[[], object]] = []
+        self.is_open = False  # no property, so that an allocation can ask without a Python frame
         self._holds: list[Hold] = []
         self._first_use = Hold(self)
         self._lock = threading.Lock()
@@ -51,15 +52,11 @@ class Session:
         self._unpaired: list[Hold] = []  # live holds from `open`, of every thread
         forking.child_resets.append(self._forget_lock)
 
-    @property
-    def is_open(self) -> bool:
-        return bool(self._holds)
-
     def use(self) -> None:
         """Open it, if it is closed, on behalf of a user who has not asked to."""
         if not self._holds:
             with self._lock:
-                self._holds = self._holds or [self._first_use]
+                self._set_holds(self._holds or [self._first_use])
             logger.debug("first use opened the %s session", self.name)
 
     def open(self) -> Hold:
@@ -92,14 +89,17 @@ class Session:
     def _take(self) -> Hold:
         hold = Hold(self)
         with self._lock:
-            self._holds.append(hold)
+            self._set_holds([*self._holds, hold])
         return hold
+
+    def _set_holds(self, holds: list[Hold]) -> None:
+        self._holds, self.is_open = holds, bool(holds)
 
     def _release(self, leaving: list[Hold] | None) -> None:
         """Drop these holds, or all."""
         with self._lock:
             was_open = self.is_open
-            self._holds = [] if leaving is None else [h for h in self._holds if h not in leaving]
+            self._set_holds([] if leaving is None else [h for h in self._holds if h not in leaving])
             for hold in set(self._unpaired).difference(self._holds):
                 self._unpaired.remove(hold)
             closed = was_open and not self._holds
