@@ -215,6 +215,19 @@ def test_memory_is_flat_over_thousands_of_shapes(prepare):
     assert most_held(shapes[3700:]) < earlier + 100_000
 
 
+@needs_linux
+def test_memory_is_flat_over_functions_that_are_compiled_and_dropped():
+    x, kept = np.ones(3, np.float32), mgrt.compile(lambda x: x + 2)
+
+    def level_after(count):
+        for _ in range(count):
+            assert mgrt.compile(lambda x: x + 1)(x)[0] == kept(x)[0] - 1
+        return sum(settle()) + heap_bytes()
+
+    earlier = level_after(64)
+    assert level_after(256) < earlier + 200_000
+
+
 # Threads and processes
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 
 from llvmlite import binding as llvm
@@ -15,6 +15,9 @@ from mgrt.kernel.loops import ENTRY
 _OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
 # All that shapes an object file, other than its sources and its target.
 VERSION = f"LLVM {llvm.llvm_version_info} {llvm.get_process_triple()} {_OPTIONS}"
+
+# A linker keeps about 9 KB of each library that has been freed. It goes with its last library.
+LIBRARIES_PER_LINKER = 32
 
 _library_numbers = count()
 
@@ -33,8 +36,8 @@ def _machine(target: Target) -> llvm.TargetMachine:
     )
 
 
-@cache
-def _linker() -> llvm.LLJIT:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> llvm.LLJIT:
     _initialize()
     return llvm.create_lljit_compiler()
 
@@ -58,5 +61,6 @@ def load(image: bytes, kernel_count: int) -> list[Kernel]:
     builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
     for name in names:
         builder.export_symbol(name)
-    library = builder.link(_linker(), f"mgrt{next(_library_numbers)}")
+    number = next(_library_numbers)
+    library = builder.link(_linker(number // LIBRARIES_PER_LINKER), f"mgrt{number}")
     return [Kernel(library[name], library) for name in names]
