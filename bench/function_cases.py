@@ -76,7 +76,7 @@ def _new_shapes(name: str, function: Function) -> Case:
             arrays[xp] = itertools.cycle([xp.ones(shape, dtype=xp.float32) for shape in shapes])
         return function(xp, next(arrays[xp]))
 
-    return Case(f"{name}, never the same shape", "row", call, compiles=False)
+    return Case(f"{name}, never the same shape", "row", call, comparable=False, compiles=False)
 
 
 def _view(name: str, inputs: str, function: Function, in_torch: Function | None = None) -> Case:

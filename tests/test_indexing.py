@@ -148,3 +148,19 @@ def test_slices_of_a_size_that_depends_on_data():
     compiled = mgrt.compile(lambda x: x[x > 2][1:-1])
     for x in map(np.arange, (9, 7, 4, 2)):
         assert compiled(x).tolist() == x[x > 2][1:-1].tolist()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, i: x[i],
+        lambda x, i: x[i, i],
+        lambda x, i: x.__setitem__(i, 1.0),
+        lambda x, i: mgrt.take_along_axis(x, i[:, None], axis=0),
+        lambda x, i: mgrt.zeros(1)[i],
+    ],
+)
+def test_an_index_is_checked_where_there_is_nothing_to_read(use):
+    for function in (use, mgrt.compile(use)):
+        with pytest.raises(IndexError, match="out of range"):
+            function(mgrt.zeros((0, 3)), mgrt.asarray([1, 0]))

@@ -164,8 +164,9 @@ class _Operand:
         result = nodes[found]
         if position in scalar.walk([result]):
             return result
-        zero = scalar.const(0, self.dtype)
-        return scalar.node("select", self.dtype, (position >= 0, result, zero))
+        # Never chosen, but it has to differ, or the choice would be folded away.
+        other = scalar.const(int(result is scalar.const(0, self.dtype)), self.dtype)
+        return scalar.select(position >= 0, result, other)
 
 
 def _at_position(node: Scalar, args: tuple[Scalar, ...], axis: Expr, position: Scalar) -> Scalar:

@@ -105,12 +105,13 @@ def _repeat_each(x: ArrayLike, repeats: ArrayLike, axis: int | None) -> Array:
         raise TypeError(f"repeats must be integers, got {counts.dtype}")
     counts = broadcast_to(converted(counts, int64), x.shape[axis])
     counts = counts + refusal(counts < 0, "repeats cannot be negative")
+    ends = cumulative_sum(counts)
     total: Length
     if isinstance(repeats, Tensor | Var):
-        total = dynamic_size(statistics.sum(counts))
+        total = dynamic_size(statistics.sum(ends[-1:]))  # which is 0 if there are none
     else:  # known now, so the shape stays static
         total = max(int(np.sum(repeats)), 0) * (x.shape[axis] if np.size(repeats) == 1 else 1)
-    return take(x, sources.apply((cumulative_sum(counts),), (total,)), axis=axis)
+    return take(x, sources.apply((ends,), (total,)), axis=axis)
 
 
 class UniqueAll(NamedTuple):

@@ -22,6 +22,7 @@ from mgrt.ops.arguments import (
     ArrayLike,
     Index,
     as_array,
+    at_least,
     converted,
     device_of,
     fused,
@@ -123,6 +124,8 @@ def _write_scattered(
 ) -> None:
     """One program, so that a bad index stops it before anything is written, also on a queue."""
     flat, merged = _flat(view, first, widths, *indices), _merged(view, first, sum(widths))
+    if is_always(merged.shape[first], 0) and not at_least(0, flat.size):  # no kernel would check
+        raise IndexError(located("every index is out of range for an axis of size 0"))
     value = _trimmed(value, merged.ndim - 1 + flat.ndim)
     view._assign(reshape(scatter(merged, flat, value, first), view.shape))
 

@@ -32,32 +32,37 @@ def locate(target: Target, *arguments: Any) -> list[Nest]:
 
 
 def _locate_along(target: Target, result: Array, x: Array, kind: Extreme, axis: int) -> list[Nest]:
-    """Find the winner of each chunk, and then the first best of those."""
+    """Find the winner of each chunk. Those of later chunks then challenge the first one's."""
     rows, dtype = Rows(x.dims, axis), x.buffer.dtype
     if x.strides[axis] != 1 or routines.is_few(rows.length):
         return routines.locate_along(result, x, kind, axis)
     lanes = target.lanes(4 if scalar.is_half(dtype) else dtype.itemsize)
     chunks = ceil_div(rows.length, CHUNK)
-    winners = result if chunks == 1 else Array.scratch(INT64, (*rows.shape, chunks))
+    rivals = Array.scratch(INT64, (*rows.shape, chunks - 1))
     (chunk,), axes = index_over("chunk", [chunks])
     code, first = Procedure(), chunk * CHUNK
     count = minimum(rows.length - first, CHUNK)
     found = code.call(
         Callee(_locate, _Search(kind, dtype, lanes)), x.pointer(rows.at(first)), count
     )
-    code.write(winners, (*rows.others, chunk)[: len(winners.dims)], found + scalar.index(first))
-    nest = code.nest((*rows.axes, *axes), winners, 3 * minimum(rows.length, CHUNK) + 256)
+    if chunks != 1:
+        with code.when(scalar.inside([chunk - 1])):
+            code.write(rivals, (*rows.others, chunk - 1), found + scalar.index(first))
+    with code.when(scalar.inside([-chunk])):
+        code.write(result, rows.others, found)
+    nest = code.nest((*rows.axes, *axes), result, 3 * minimum(rows.length, CHUNK) + 256)
     if chunks == 1:
         return [nest]
 
     code = Procedure()
-    best = code.variable(winners(*rows.others, 0))
-    with code.over(1, chunks) as number:
-        rival = winners(*rows.others, number)
+    best = code.variable(result(*rows.others))
+    with code.over(0, chunks - 1) as number:
+        rival = rivals(*rows.others, number)
         wins = routines.beats(kind, x(*rows.at(rival)), x(*rows.at(best)))
         code.let(best, scalar.select(wins, rival, best))
     code.write(result, rows.others, best)
-    return [nest, code.nest(rows.axes, result, 32 * chunks)]
+    _, once_if_several = index_over("merge", [minimum(chunks - 1, 1)])
+    return [nest, code.nest((*once_if_several, *rows.axes), result, 32 * chunks)]
 
 
 def _comparable(x: Scalar) -> Scalar:
@@ -124,10 +129,17 @@ class _Scan:
         while peak.width > 1:
             halves = range(peak.width // 2), range(peak.width // 2, peak.width)
             peak = self.better(*(code.shuffle(half, peak) for half in halves))
-        where = code.select(self.exceeds(peak, best), integer(CHUNK // size - 1, counter), where)
-        first = code.apply("mul", code.convert("zext", code.across("umin", where), "i64"), size)
         has_nan = code.across("or", has_nan)
-        return self.first_match(code.select(has_nan, integer(0), first), peak, has_nan)
+
+        def start_of_best_group() -> list[Value]:
+            never = integer(CHUNK // size - 1, counter)
+            groups = code.select(self.exceeds(peak, best), never, where)
+            group = code.convert("zext", code.across("umin", groups), "i64")
+            return [code.select(has_nan, integer(0), code.apply("mul", group, size))]
+
+        # A branch, so that a short row's second look need not wait for its first.
+        (first,) = code.when(code.less(0, whole), start_of_best_group, [integer(0)])
+        return self.first_match(first, peak, has_nan)
 
     def first_match(self, first: Value, peak: Value, has_nan: Value) -> Value:
         """From `first` on, where the peak is, or a NaN if there is one."""
