@@ -73,7 +73,10 @@ def _new_shapes(name: str, function: Function) -> Case:
     def call(xp: Any, _: Any) -> Any:
         if xp not in arrays:
             shapes = itertools.product(range(2, 10), range(2, 26), range(2, 26))
-            arrays[xp] = itertools.cycle([xp.ones(shape, dtype=xp.float32) for shape in shapes])
+            made = [xp.ones(shape, dtype=xp.float32) for shape in shapes]
+            for array in made:  # which compiles for each class of shapes
+                function(xp, array)
+            arrays[xp] = itertools.cycle(made)
         return function(xp, next(arrays[xp]))
 
     return Case(f"{name}, never the same shape", "row", call, comparable=False, compiles=False)

@@ -247,3 +247,43 @@ assert {"add", "compile", "Tensor"} <= set(mgrt.__all__)
 assert all(hasattr(mgrt, name) for name in mgrt.__all__)
 """
     subprocess.run([sys.executable, "-c", code], input=pickle.dumps(mgrt.asarray(X)), check=True)
+
+
+@pytest.mark.parametrize("length", [1, 37, 5_000_003])
+def test_an_in_place_operator_allocates_nothing(length):
+    expected = np.arange(length, dtype=np.float32)
+    x, y = mgrt.asarray(expected, copy=True), mgrt.full(length, 3.0)
+    for each, other in ((x, y), (expected, y.numpy())):
+        before = mgrt.counters()["allocations"]
+        each += other
+        each *= 0.5
+        each += each
+        each //= other
+        assert mgrt.counters()["allocations"] == before
+    assert np.array_equal(x.numpy(), expected)
+
+
+def test_an_in_place_operator_reads_what_overlaps_it_first():
+    for source in (slice(0, 99), slice(1, 100), 5):
+        for convert in (mgrt.asarray, np.asarray):
+            x, expected = mgrt.arange(100), np.arange(100)
+            x[1:] += convert(x[source])
+            expected[1:] += expected[source]
+            assert np.array_equal(x.numpy(), expected)
+
+
+@pytest.mark.parametrize("counts", [[2, -1, 3], [1, 0, -1], [-5, 9, 0]])
+def test_a_negative_count_is_refused(counts, device):
+    x = mgrt.arange(3, device=device)
+    for repeats in (counts, mgrt.asarray(counts, device=device)):
+        with pytest.raises(mgrt.GraphError, match="negative"):
+            mgrt.repeat(x, repeats).numpy()
+
+
+def test_repeating_by_counts_of_every_size():
+    rng = np.random.default_rng(0)
+    for most in (1, 2, 3, 4, 6, 700):
+        for length in (0, 1, 2, 511, 1500):
+            counts = rng.integers(most, size=length)
+            repeated = mgrt.repeat(mgrt.arange(length), mgrt.asarray(counts))
+            assert np.array_equal(repeated.numpy(), np.repeat(np.arange(length), counts))

@@ -121,6 +121,9 @@ cdef inline object _along(Slot slot, object x, object axis, object keepdims):
 
 
 cdef object _in_place(Slot slot, object target, object other):
+    if type(target) is not traced_type and slot is not MATMUL:
+        if slot.load()._updated(target, other):
+            return target
     result = _binary(slot, target, other)
     # A Python number is immutable, so the statement only rebinds its name.
     if result is NotImplemented or _is_weak(target):

@@ -20,7 +20,7 @@ from mgrt._core.cpu cimport BRIEF_WORK
 from mgrt._core.dtypes cimport BOOL, FLOAT64, INT64, dtype_code, numpy_dtype
 from mgrt._core.env cimport Environment, settings
 from mgrt._core.intake cimport as_tensor
-from mgrt._core.layout cimport Span
+from mgrt._core.layout cimport Span, overlap
 from mgrt._core.ndarrays cimport code_of
 from mgrt._core.node cimport HOST, CompNode, Launch
 from mgrt._core.pool cimport run_kernel
@@ -78,8 +78,28 @@ cdef class Direct:
 cdef Tensor run_elementwise(object primitive, PyObject** operands, int count):
     if count > MAX_OPERANDS:
         raise ValueError(f"an elementwise primitive has at most {<int>MAX_OPERANDS} operands")
-    result = _run_direct(primitive, operands, count)
+    result = _run_direct(primitive, operands, count, False)
     return _run_otherwise(primitive, operands, count) if result is None else result
+
+
+cdef bint run_in_place(object primitive, Tensor target, object other) except -1:
+    cdef PyObject* operands[2]
+    cdef Span written, read
+    if not (target.writable and target.device is HOST):
+        return False
+    if type(other) is Tensor and (<Tensor>other).count not in (1, target.count):
+        return False
+    if _is_array(other) and other is not target:
+        written, read = target.span(), as_tensor(other).span()
+        if overlap(&written, &read):
+            return False
+    operands[0], operands[1] = <PyObject*>target, <PyObject*>other
+    HOST.check_open()
+    return _run_direct(primitive, operands, 2, True) is not None
+
+
+cdef inline bint _is_array(object operand) noexcept:
+    return type(operand) is Tensor or cnp.PyArray_CheckExact(operand)
 
 
 cdef Tensor _run_otherwise(object primitive, PyObject** operands, int count):
@@ -92,7 +112,7 @@ cdef Tensor _run_otherwise(object primitive, PyObject** operands, int count):
     cdef CompNode node = node_of(primitive, given)  # which the host data then goes to
     given = [operand if _is_plain(operand) else _as_plain(operand) for operand in given]
     operands = PySequence_Fast_ITEMS(given)
-    result = _run_direct(primitive, operands, count) if node is HOST else None
+    result = _run_direct(primitive, operands, count, False) if node is HOST else None
     return run_broadcast(primitive, operands, count, node) if result is None else result
 
 
@@ -110,8 +130,8 @@ cdef object _as_plain(object operand):
     return as_tensor(np.asarray(operand) if isinstance(operand, (list, tuple)) else operand)
 
 
-cdef inline Tensor _run_direct(object primitive, PyObject** operands, int count):
-    """None if the operands need more than this."""
+cdef inline Tensor _run_direct(object primitive, PyObject** operands, int count, bint in_place):
+    """None if the operands need more than this. `in_place`, the first of them is the result."""
     cdef PyObject* like = NULL  # a tensor of the result's shape
     cdef int index, overflow = 0
     for index in range(count):
@@ -158,10 +178,11 @@ cdef inline Tensor _run_direct(object primitive, PyObject** operands, int count)
     cdef Direct direct = _find_direct((<Tensor>like).device, primitive, key, operands, count)
     if direct.program is None:
         return None
-    # First, as it may let other threads run, and they share the launch.
-    cdef Tensor result = new_tensor(
-        (<Tensor>like).device, direct.code, (<Tensor>like).rank, (<Tensor>like).extents
-    )
+    cdef Tensor result = <Tensor>like
+    if not in_place:  # first, as it may let other threads run, and they share the launch
+        result = new_tensor(result.device, direct.code, result.rank, result.extents)
+    elif like != operands[0] or direct.code != result.code:
+        return None
     if not _fit(direct, result.count, externals, count):
         return None
     externals[count] = <int64_t>result.data
@@ -170,12 +191,12 @@ cdef inline Tensor _run_direct(object primitive, PyObject** operands, int count)
     if result.device is HOST and direct.launch.work < <int64_t>BRIEF_WORK and ordering.is_idle():
         run_kernel(&direct.launch)  # with the GIL, so no other run can come between
     else:
-        _launch_in_turn(direct, operands, count)
+        _launch_in_turn(direct, operands, count, in_place)
     return result
 
 
-cdef int _launch_in_turn(Direct direct, PyObject** operands, int count) except -1:
-    """Launch a copy of the direct kernel's call, once no earlier run writes its operands."""
+cdef int _launch_in_turn(Direct direct, PyObject** operands, int count, bint in_place) except -1:
+    """Launch a copy of the direct kernel's call, once no earlier run conflicts with it."""
     cdef int64_t[MAX_ARGUMENTS] arguments
     memcpy(arguments, direct.arguments, sizeof(arguments))
     cdef Launch launch = direct.launch
@@ -183,13 +204,14 @@ cdef int _launch_in_turn(Direct direct, PyObject** operands, int count) except -
 
     cdef Span[MAX_OPERANDS] spans
     cdef ordering.Claim claim
-    claim.spans, claim.count, claim.writes = &spans[0], 0, False
+    claim.spans, claim.count, claim.writes = &spans[0], 0, in_place
     cdef int index
     for index in range(count):
         operand = <object>operands[index]
-        if type(operand) is Tensor or cnp.PyArray_CheckExact(operand):
+        if _is_array(operand):
             spans[claim.count] = as_tensor(operand).span()
             claim.count += 1
+    spans[0].written = in_place
     ordering.enter(&claim)
     try:
         direct.program.node.launch(&launch)

@@ -159,16 +159,16 @@ cdef object _learn(
     cdef Signature* signature = &reading.signature
     cdef Recipe recipe = new_recipe(<CompNode>reading.node)
     cdef Container container = container_of(recipe.node)
-    key = (fused, () if keywords == NULL else <tuple>keywords, tuple(tokens))
     if fused.views:
         result = forward(fused.function, arguments, flags, keywords)
         if not recipe.learn_views(signature, result):
             return result
     else:
         operands = tuple([<object>signature.operands[index] for index in range(signature.count)])
+        key = (fused, () if keywords == NULL else <tuple>keywords, tuple(tokens))
         programs = container.variants(key, _trace)
         result = recipe.learn_program(programs, operands, reading.sizes, None)
-    container.add(recipe, signature, key)
+    container.add(recipe, signature, (fused, *[value for _, value in tokens]))
     return result
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from mgrt._core.array cimport is_tracing
 from mgrt._core.container cimport run_operator
-from mgrt._core.elementwise cimport run_elementwise
+from mgrt._core.elementwise cimport run_elementwise, run_in_place
 from mgrt._core.graph cimport Block, Graph, Operator, Value
 from mgrt._core.guards cimport Size, SizeContext, as_dim
 from mgrt._core.intake cimport as_tensor
@@ -198,6 +198,10 @@ cdef class Elementwise(Primitive):
 
     def __reduce__(self):
         return _named, (self.name,)
+
+    def _updated(self, Tensor target not None, other) -> bool:
+        """Whether it did `target = self(target, other)` in the target's own memory."""
+        return not is_tracing() and run_in_place(self, target, other)
 
     def _infer(self, sizes, *inputs):
         dtype = self.promoted(tuple([value.dtype for value in inputs]))[1]

@@ -80,7 +80,7 @@ cdef class Recipe:
         cdef Call call = begin_call()
         cdef Plan plan
         try:
-            plan = _plan(call, variants, self.node, given, len(operands))
+            plan = _plan(call, variants, self.node, given, len(operands), True)
             as_given = call.held is None
             results = call.run(plan, None)
         finally:
@@ -188,11 +188,13 @@ cdef object _run_anew(Recipe recipe, Signature* signature):
         end_call(call)
 
 
-cdef Plan _plan(Call call, Variants variants, CompNode node, PyObject** operands, size_t count):
+cdef Plan _plan(
+    Call call, Variants variants, CompNode node, PyObject** operands, size_t count, bint kept=False
+):
     """Reads the operands. If it holds any, they are copies of those that a write would change."""
     call.read(operands, count, None, node, True)
     call.has_tensors = True  # even a function of numbers alone gives Tensors
-    cdef Plan plan = variants.plan_for(call)
+    cdef Plan plan = variants.new_plan(call) if kept else variants.plan_for(call)
     cdef size_t written, other
     for written in range(count):
         for other in range(count if plan.program.writes[written] else 0):

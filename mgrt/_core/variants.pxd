@@ -21,6 +21,8 @@ cdef class Variants:
 
     # Compiles and plans only if it must.
     cdef Plan plan_for(self, Call call)
+    # For a caller that keeps the plan itself. It compiles only if it must.
+    cdef Plan new_plan(self, Call call)
 
 
 cdef Program compile_program(object function, list specs, dict hints, object node, object options)

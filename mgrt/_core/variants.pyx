@@ -123,6 +123,9 @@ cdef class Variants:
             return self.latest
         return _other_plan(self, call)
 
+    cdef Plan new_plan(self, Call call):
+        return _new_plan(self, call)
+
     def programs(self) -> list[Program]:
         """Every program that is cached."""
         return [
@@ -221,16 +224,17 @@ cdef Plan _new_plan(Variants variants, Call call):
                 kinds.push_back(min(call.arguments[index].extents[axis], SHORT_AXIS + 1))
                 if call.arguments[index].steps != NULL:
                     kinds.push_back(min(abs(_step(&call.arguments[index], axis)), SHORT_STEP + 1))
-    cdef Family family = variants.families.get(_as_key(kinds))
+    key = _as_key(kinds)
+    cdef Family family = variants.families.get(key)
     cdef Plan plan = None if family is None else family.plan(call.signature)
     if plan is not None:
         return plan
     with compiler_lock.reserving(variants):
-        family = variants.families.get(_as_key(kinds)) or Family()
+        family = variants.families.get(key) or Family()
         plan = family.plan(call.signature)  # another thread may have compiled it meanwhile
         if plan is None:
             plan = _compile_variant(variants, family, call)
-            remember(variants.families, _as_key(kinds), family, MAX_FAMILIES)
+            remember(variants.families, key, family, MAX_FAMILIES)
     return plan
 
 

@@ -83,6 +83,7 @@ def repeat(x: ArrayLike, repeats: ArrayLike, /, *, axis: int | None = None) -> A
 
 
 _ONE_COUNT = (int, np.integer, Size)
+_NEGATIVE = "repeats cannot be negative"
 
 
 def _along(x: ArrayLike, axis: int | None) -> tuple[Array, int]:
@@ -103,14 +104,18 @@ def _repeat_each(x: ArrayLike, repeats: ArrayLike, axis: int | None) -> Array:
     counts = as_array(repeats, device)
     if counts.dtype.kind not in "biu":
         raise TypeError(f"repeats must be integers, got {counts.dtype}")
-    counts = broadcast_to(converted(counts, int64), x.shape[axis])
-    counts = counts + refusal(counts < 0, "repeats cannot be negative")
+    counts = converted(counts, int64)
+    if counts.dims != (x.dims[axis],):  # else it would only cost a copy
+        counts = broadcast_to(counts, x.shape[axis])
     ends = cumulative_sum(counts)
     total: Length
     if isinstance(repeats, Tensor | Var):
-        total = dynamic_size(statistics.sum(ends[-1:]))  # which is 0 if there are none
+        refused = refusal(statistics.any(counts < 0), _NEGATIVE)
+        total = dynamic_size(statistics.sum(ends[-1:]) + refused)  # there may be no last end
+    elif np.any(np.less(repeats, 0)):
+        raise GraphError(_NEGATIVE)
     else:  # known now, so the shape stays static
-        total = max(int(np.sum(repeats)), 0) * (x.shape[axis] if np.size(repeats) == 1 else 1)
+        total = int(np.sum(repeats)) * (x.shape[axis] if np.size(repeats) == 1 else 1)
     return take(x, sources.apply((ends,), (total,)), axis=axis)
 
 

@@ -12,7 +12,7 @@ from mgrt._core.sizes import ceil_div
 from mgrt.kernel import Dim, routines, scalar
 from mgrt.kernel.loops import Nest, index_over
 from mgrt.kernel.procedures import Array, Procedure
-from mgrt.kernel.scalar import INT64
+from mgrt.kernel.scalar import INT64, UINT64
 from mgrt.ops.primitives.rules import Inferred
 
 CHUNK = routines.COMPACT_CHUNK
@@ -39,20 +39,22 @@ def _sources(result: Array, ends: Array, count: Dim) -> list[Nest]:
     (chunk,), axes = index_over("chunk", [ceil_div(count, CHUNK)])
     code = Procedure()
     first = code.variable(chunk * CHUNK)
-    last = code.variable(scalar.minimum(first + CHUNK, scalar.index(count)))
+    last = code.variable(scalar.minimum(first + CHUNK, scalar.index(count)) - 1)
     reached, beyond = routines.bisect(
-        code, ends.dims[0], lambda at: ends(at) <= first, lambda at: ends(at) < last
+        code, ends.dims[0], lambda at: ends(at) <= first, lambda at: ends(at) <= last
     )
     start = code.variable(first)
     with code.over(reached, beyond) as at:
+        # Unsigned, so that one comparison keeps even the end of a bad count within the result.
+        unsigned = (scalar.bitcast(each, UINT64) for each in (ends(at), last))
+        end = code.variable(scalar.bitcast(scalar.minimum(*unsigned), INT64))
         # Two places whatever the count, so that short runs take no branch; later runs mend them.
         code.write(result, [start], at)
-        code.write(result, [scalar.minimum(start + 1, last - 1)], at)
-        end = code.variable(scalar.minimum(scalar.maximum(ends(at), first), last - 1))
-        with code.over(start + 2, end) as place:
+        code.write(result, [(start + end) >> 1], at)
+        with code.when(end - start > 2), code.over(start + 1, end) as place:
             code.write(result, [place], at)
         code.let(start, end)
-    with code.over(start, last) as place:
+    with code.over(start, last + 1) as place:
         code.write(result, [place], beyond)
     return [code.nest(axes, result, 32 * CHUNK)]
 
