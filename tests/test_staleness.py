@@ -320,3 +320,18 @@ def test_environment_variables_and_events_are_watched(monkeypatch):
     assert function(X)[0] == 2
     event.set()
     assert function(X)[0] == 3
+
+
+def test_a_write_by_specialised_bytecode_is_seen():
+    class Holder:
+        pass
+
+    holder, space = Holder(), {"mgrt": mgrt, "bias": 0}
+    holder.scale = 0
+    exec("def set_bias(value):\n global bias; bias = value\ndef add(x): return x + bias", space)
+    scaled, biased = mgrt.compile(lambda x: x * holder.scale), mgrt.compile(space["add"])
+    for turn in range(300):  # the interpreter specialises a store once it is hot
+        holder.scale = turn // 100
+        space["set_bias"](turn // 100)
+        for _ in range(2):
+            assert scaled(np.ones(1)) == biased(np.zeros(1)) == turn // 100

@@ -5,6 +5,8 @@
 import enum
 from typing import Any, Final
 
+from mgrt._core.tensor import Tensor
+
 cast = Cast("cast", Kind.ELEMENTWISE, _infer_cast, vjp=lambda grad, x, y, dtype: grad)
 INPUT = Primitive("input", Kind.LEAF, None)
 CONSTANT = Primitive("constant", Kind.LEAF, None)
@@ -76,6 +78,9 @@ class Elementwise(Primitive):
     def __init__(self, name: str, arity: int, promote, body, *, vjp=None): ...
     def __call__(self, *operands): ...
     def __reduce__(self): ...
+    def _updated(self, target: Tensor, other) -> bool:
+        """Whether it did `target = self(target, other)` in the target's own memory."""
+
     def _infer(self, sizes, *inputs): ...
 
 class Composite(Primitive):

@@ -61,7 +61,7 @@ def watched_call(
         if states != [_state_of(generator) for generator in generators]:
             raise TraceError(
                 "the function draws from a NumPy or Python random generator, and every call would "
-                "repeat that one draw; use mgrt.random.default_rng, or pass the numbers as an argument"
+                "repeat that one draw; use mgrt.random.default_rng, or pass the numbers in"
             )
         if not forms.holds():
             raise TraceError(
