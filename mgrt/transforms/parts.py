@@ -16,10 +16,8 @@ from mgrt._core.graph import Operator, Value
 from mgrt._core.intake import as_tensor
 from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.primitive import Kind
-from mgrt._core.sizes import Expr
 from mgrt._core.tensor import Tensor
-from mgrt._core.var import Var, as_var, graph_of
-from mgrt.kernel import Dim
+from mgrt._core.var import Var, as_var
 from mgrt.ops.arguments import copied
 from mgrt.ops.primitives.control import Pause, needed_operators
 from mgrt.transforms.host import call_host
@@ -134,8 +132,8 @@ class _EndOfPart(Pause):
         return self.run.suspend
 
 
-class _PartedRecording:
-    """A `Recording` that replays part by part.
+class _PartedRecording(Recording):
+    """It replays part by part, and hands each part's results to the host.
 
     A write belongs to the first part that needs its value and after which nothing reads the old
     one. The other writes, and the callbacks, belong to the last part.
@@ -146,7 +144,7 @@ class _PartedRecording:
     ) -> None:
         if not whole.updates.keys() <= whole.state.keys():
             raise GraphError("parts work on copies of their inputs, so they cannot write to them")
-        self.inputs, self.state, self.updates = whole.inputs, whole.state, dict(whole.updates)
+        super().__init__(graph, whole.inputs, whole.state, [], dict(whole.updates))
         self.parts: list[tuple[list[Operator], list[Value], _EndOfPart]] = []
         done: set[Operator] = set()
         for number, outputs in enumerate(results, 1):
@@ -162,18 +160,10 @@ class _PartedRecording:
             end = _EndOfPart(run, [self.state[old] for old in written])
             self.parts.append((operators, outputs + list(map(self.updates.pop, written)), end))
 
-    def replay(self, arguments: Sequence[Any], sizes: dict[Expr, Dim]) -> list[Var]:
-        graph = graph_of(arguments)
-        assert graph is not None
-        given = (*zip(self.inputs, arguments, strict=True), *self.state.items())
-        roots = {value: as_var(each, graph) for value, each in given}
-        replay = Replay(graph, {v: var.value for v, var in roots.items()}, sizes, effects=True)
+    def copy_operators(self, replay: Replay) -> None:
         for operators, handed, end in self.parts:
             replay.copy(operators)
             call_host(end, [Var(replay.value(value)) for value in handed])
-        for written, final in self.updates.items():
-            roots[written]._assign(Var(replay.value(final)))
-        return []
 
 
 def _under_views(value: Value) -> Value:

@@ -133,7 +133,10 @@ class Recording:
         roots = {value: as_var(each, graph) for value, each in given}
         replay = kind(graph, {v: var.value for v, var in roots.items()}, sizes, effects=True)
         with graph.tracing():
-            replay.copy(self.operators)
+            self.copy_operators(replay)
             for written, final in self.updates.items():
                 roots[written]._assign(Var(replay.value(final)))
             return [Var(replay.value(value)) for value in self.results]
+
+    def copy_operators(self, replay: Replay) -> None:
+        replay.copy(self.operators)
