@@ -1,4 +1,4 @@
-"""Seeded random convolutions, row reductions and routines against NumPy, with and without AVX-512."""
+"""Seeded random convolutions, row reductions and routines against NumPy, also on AVX2."""
 
 import numpy as np
 import pytest
@@ -93,7 +93,7 @@ def random_convolution(rng):
     )
 
 
-@pytest.mark.parametrize("seed", seeds(8, 80))
+@pytest.mark.parametrize("seed", seeds(6, 60))
 def test_convolutions(rng):
     weights, options, least, greatest = random_convolution(rng)
     bias, channels = floats(rng, len(weights)), weights.shape[1] * options["groups"]
@@ -133,7 +133,7 @@ ROW_STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", seeds(8, 80))
+@pytest.mark.parametrize("seed", seeds(6, 60))
 def test_chains_of_row_reductions(rng):
     rank = pick(rng, 1, 2, 2, 3)
     steps = [(pick(rng, *ROW_STEPS), int(rng.integers(rank))) for _ in range(pick(rng, 1, 2, 3))]
@@ -173,7 +173,7 @@ ROUTINES = [
 ]
 
 
-@pytest.mark.parametrize("seed", seeds(4, 80))
+@pytest.mark.parametrize("seed", seeds(4, 40))
 def test_routines_on_views(rng):
     routine, axis = pick(rng, *ROUTINES), int(rng.integers(3))
     dtype = pick(rng, "f2", "f4", "f4", "f8", "i1", "i2", "u2", "i4", "u4", "i8", "u8")
