@@ -118,6 +118,7 @@ print(json.dumps(seen))
 
 @needs_cc
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it interposes glibc's allocator")
+@pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer has the allocator already")
 def test_a_run_makes_no_allocation_lock_or_system_call(tmp_path):
     library = tmp_path / "interposer.so"
     run("cc", "-shared", "-fPIC", HERE / "interposer.c", "-o", library, "-ldl", cwd=tmp_path)

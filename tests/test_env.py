@@ -275,6 +275,7 @@ def test_a_stale_holder_cannot_close_a_newer_session(counted):
     assert not each.is_open
 
 
+@pytest.mark.unguarded
 def test_closing_releases_memory_and_executables_keep_running(node):
     from mgrt.backends.cpu import addressing
 

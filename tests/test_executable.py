@@ -166,6 +166,7 @@ def test_an_int_is_part_of_the_plan_only_when_it_is_a_size():
 
 
 @pytest.mark.gpu_sample
+@pytest.mark.unguarded
 def test_a_warm_run_allocates_only_its_results(device):
     exe, x = gram(device), mgrt.asarray(X, device=device)
     (out,) = exe(x)

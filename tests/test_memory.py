@@ -32,6 +32,7 @@ def block(nbytes, node):
 
 
 @pytest.mark.parametrize("nbytes", [MIB, 8 * MIB])
+@pytest.mark.unguarded
 def test_statistics_follow_a_block_back_to_the_system(node, nbytes):
     node.reset_peak_stats()
     before = node.memory_stats()
@@ -110,6 +111,7 @@ def test_bad_limits_are_refused():
 
 
 @needs_cuda
+@pytest.mark.unguarded
 def test_pinned_memory_has_its_own_cache():
     node, values = open_node("gpu0"), np.ones(1 << 14)
     mgrt.asarray(values, device=node).numpy()

@@ -60,6 +60,7 @@ def test_importing_loads_nothing_heavy():
 
 
 @pytest.mark.gpu_sample
+@pytest.mark.unguarded
 def test_live_bytes_are_counted_and_blocks_are_reused(device):
     node = mgrt.CompNode(device)
     gc.collect()
@@ -73,6 +74,7 @@ def test_live_bytes_are_counted_and_blocks_are_reused(device):
     assert mgrt.counters()["system_allocations"] == fetched
 
 
+@pytest.mark.unguarded
 def test_blocks_are_aligned_and_hold_what_was_asked_for():
     sizes = [*range(600), *(2**bits + extra for bits in range(10, 23) for extra in (-1, 0, 1))]
     arrays = [empty((size,), np.uint8).numpy() for size in sizes]
@@ -81,6 +83,7 @@ def test_blocks_are_aligned_and_hold_what_was_asked_for():
     assert all(a + size <= b for (a, size), (b, _) in pairwise(spans))
 
 
+@pytest.mark.unguarded
 def test_the_cache_is_bounded():
     tensors = [empty((50 << 20,), np.uint8) for _ in range(12)]
     del tensors
