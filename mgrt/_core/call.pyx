@@ -149,7 +149,10 @@ cdef int _run_script(Call call, Plan plan, tuple results, tuple targets) except 
 
 
 cdef inline object _as_ndarray(Tensor tensor):
-    return tensor.alias() if tensor.device is HOST else tensor.numpy()
+    if tensor.device is not HOST:
+        return tensor.numpy()
+    storage, dtype = tensor._storage, numpy_dtype(tensor.code)
+    return ndarray_over(storage, tensor.data, dtype, tensor.rank, tensor.extents, NULL, True)
 
 
 cdef object _hold(Call call, object temporary):

@@ -111,14 +111,13 @@ cdef class Frame:
 
     cdef int hold(self, int slot, int64_t nbytes) except -1:
         """Give a slot memory of its own. It keeps its elements unless its size has changed."""
-        cdef Storage storage = <Storage>self.storages[slot]
-        if storage is None or storage.nbytes != nbytes:
-            storage = self.storages[slot] = None
+        if self.storages[slot] is None or (<Storage>self.storages[slot]).nbytes != nbytes:
+            self.storages[slot] = None
             try:
-                storage = allocate(self.home(slot), nbytes)
+                self.storages[slot] = allocate(self.home(slot), nbytes)
             except OutOfMemoryError as error:
                 raise self.program.blame(error, slot) from None
-        self.storages[slot], self.table[slot] = storage, <int64_t>storage.address
+        self.table[slot] = <int64_t>(<Storage>self.storages[slot]).address
 
     cdef Storage place_together(self, const vector[int]* slots, CompNode node):
         """One block, planned as an arena is, for the dynamic slots of one piece alone."""

@@ -86,7 +86,7 @@ cdef struct Reading:
     Signature signature
     PyObject* node    # that of the Tensors or the device, or NULL
     PyObject* held    # an owned list of the operands that were converted, or NULL
-    PyObject* tokens  # NULL, or a list that gets the arguments in prefix order, without operands
+    PyObject* tokens  # NULL, or a list for each argument's kind and value, in prefix order
     uint64_t sizes    # a bit for each operand that is a size
     bint views        # no int is an operand
     bint large        # after a large Tensor, a short size is worth kernels of its own
@@ -159,16 +159,16 @@ cdef object _learn(
     cdef Signature* signature = &reading.signature
     cdef Recipe recipe = new_recipe(<CompNode>reading.node)
     cdef Container container = container_of(recipe.node)
+    key = (fused, () if keywords == NULL else <tuple>keywords, tuple(tokens))
     if fused.views:
         result = forward(fused.function, arguments, flags, keywords)
         if not recipe.learn_views(signature, result):
             return result
     else:
         operands = tuple([<object>signature.operands[index] for index in range(signature.count)])
-        key = (fused, () if keywords == NULL else <tuple>keywords, tuple(tokens))
         programs = container.variants(key, _trace)
         result = recipe.learn_program(programs, operands, reading.sizes, None)
-    container.add(recipe, signature, (fused, *[value for _, value in tokens]))
+    container.add(recipe, signature, key)
     return result
 
 
@@ -186,7 +186,7 @@ def _trace(Fused fused, tuple names, tuple tokens, *operands):
 
 
 cdef object _rebuild(list remaining, object operands):
-    kind, value = remaining.pop()
+    kind, value = remaining.pop(), remaining.pop()
     if kind is None:
         return next(operands)
     if kind is tuple or kind is list or kind is slice:
@@ -338,7 +338,8 @@ cdef inline bint _meet(Reading* reading, CompNode node) noexcept:
 
 cdef inline bint _note(Reading* reading, object kind, object value) except -1:
     if reading.tokens != NULL:
-        (<list>reading.tokens).append((kind, value))
+        (<list>reading.tokens).append(kind)
+        (<list>reading.tokens).append(value)
     return True
 
 

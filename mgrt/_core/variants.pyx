@@ -54,9 +54,9 @@ cdef class Variant:
     cdef vector[Word] pattern
     cdef Program program
 
-    cdef Plan plan(self, const vector[int64_t]& words):
+    cdef Plan plan(self, const vector[int64_t]& words, vector[int64_t]& symbols):
         """None unless the words, which are of this family, fit the pattern and pass the guards."""
-        cdef vector[int64_t] symbols = vector[int64_t](len(self.program.symbols))
+        symbols.assign(len(self.program.symbols), 0)
         cdef Word word
         cdef int64_t value
         cdef size_t index
@@ -88,8 +88,9 @@ cdef class Family:
         self.variants, self.first_extents, self.groups, self.varied = [], {}, {}, set()
 
     cdef Plan plan(self, const vector[int64_t]& words):
+        cdef vector[int64_t] scratch
         for variant in self.variants:
-            plan = (<Variant>variant).plan(words)
+            plan = (<Variant>variant).plan(words, scratch)
             if plan is not None:
                 return plan
         return None
@@ -311,7 +312,8 @@ cdef Plan _compile_variant(Variants variants, Family family, Call call):
             variants.latest_signature.clear()
             variants.plans.clear()
 
-    cdef Plan plan = variant.plan(call.signature)
+    cdef vector[int64_t] scratch
+    cdef Plan plan = variant.plan(call.signature, scratch)
     if plan is None:
         raise GraphError("the sizes of this call fail the guards of the program compiled for it")
     if len(family.variants) == MAX_VARIANTS:
