@@ -1,6 +1,7 @@
 """Real models against ONNX Runtime. They are fetched once, into the user's cache."""
 
 import itertools
+import os
 import shutil
 import subprocess
 import wave
@@ -83,7 +84,8 @@ def speech(folder, rate):
     """Sentences with silence after them, at a sample rate."""
     if not shutil.which("espeak-ng"):
         pytest.skip("espeak-ng is not installed")
-    subprocess.run(["espeak-ng", "-w", folder / "speech.wav", SPEECH], check=True)
+    plain = os.environ | {"LD_PRELOAD": ""}  # it hangs under AddressSanitizer
+    subprocess.run(["espeak-ng", "-w", folder / "speech.wav", SPEECH], check=True, env=plain)
     with wave.open(str(folder / "speech.wav")) as file:
         samples = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15
         times = np.arange(0, len(samples), file.getframerate() / rate)
