@@ -14,7 +14,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "names",
         nargs="*",
-        help="benchmarks, or the groups models, eager, small and large (default: all)",
+        help="benchmarks, or the groups models, others, eager, small and large (default: all)",
     )
     parser.add_argument("--threads", type=int, default=1, help="for every contestant (default: 1)")
     parser.add_argument("--quick", action="store_true", help="fewer and shorter batches")
