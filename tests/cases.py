@@ -18,6 +18,7 @@ from ml_dtypes import bfloat16
 import mgrt
 from mgrt import nn
 from mgrt.ops.primitives import bits, elementwise, movement
+from mgrt.ops.primitives.checks import refusal
 
 DTYPES = {
     "bool": np.dtype(bool),
@@ -378,6 +379,7 @@ both(
 )
 same(exact, "isin", "f32[2,n] special", "f32[9] special")
 same(exact, "isin", "i8[n]", "i32[0]", invert=True)
+exact("refuse", lambda x: x + refusal(x < 0, "negative"), np.int64, "i32[n] small positive")
 
 # Sizes that depend on data
 
