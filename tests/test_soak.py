@@ -14,10 +14,10 @@ from queues import GPUS, heap_bytes, open_node, settle
 
 import mgrt
 from mgrt import env, nn
+from mgrt._core.node import open_nodes
 
 THREADS = 4
 LEAST_STEPS = 300  # of each thread in a round
-EAGER_CONSTANTS = 256  # bytes that the cached one-operator programs keep
 W = floats(24, 24) / 5
 MODEL = "(float[n, 24] x) => (float[n, 24] y) {a = MatMul(x, w) b = Relu(a) y = Add(b, x)}"
 
@@ -190,15 +190,21 @@ def soak(everywhere, seed, seconds):
     return tally, sum(settle()), heap_bytes()
 
 
+def bytes_left():
+    for node in open_nodes():
+        node.operators = None  # the programs of eager operators have constants
+    return sum(settle())
+
+
 def test_a_short_soak():
-    before = sum(settle())
+    before = bytes_left()
     soak([Shared(name) for name in ("cpu", "cpu0")], 0, seconds=0)
-    assert sum(settle()) <= before + EAGER_CONSTANTS
+    assert bytes_left() == before
 
 
 @pytest.mark.full
 def test_ten_minutes():
-    before = sum(settle())
+    before = bytes_left()
     everywhere = [Shared(name) for name in ("cpu", "cpu0", "cpu0:1", "multithread2", *GPUS)]
     rounds = []
     for seed in range(20):
@@ -209,4 +215,4 @@ def test_ten_minutes():
     assert max(live[10:]) < max(live[:10]) + 100_000
     assert max(heap[15:]) < max(heap[:15]) + 10_000_000
     del everywhere
-    assert sum(settle()) <= before + EAGER_CONSTANTS
+    assert bytes_left() == before
