@@ -14,7 +14,7 @@ from mgrt.backends import Backend
 from mgrt.compiler.chaining import ChainingBackend, count_uses, longest_chain
 from mgrt.compiler.fusion import Group
 from mgrt.compiler.lowering import Lowering
-from mgrt.compiler.updates import Update, write_back
+from mgrt.compiler.updates import Update, checks_of, write_back
 from mgrt.kernel.loops import Nest
 from mgrt.kernel.normal_form import normalize
 from mgrt.kernel.scalar import Buffer
@@ -39,12 +39,16 @@ class Step(NamedTuple):
 def launches_of(
     groups: list[Group],
     updates: list[Update],
+    state: set[Buffer],
     lowering: Lowering,
     backends: dict[CompNode, Backend],
     home: CompNode,
     owners: dict[Buffer, CompNode],
 ) -> Iterator[Launch]:
-    """The kernels between two cuts, and then the stores that the second needs."""
+    """The kernels between two cuts, and then the stores that the second needs.
+
+    `state` has the caller's arrays that the program writes, which a failed check must not spoil.
+    """
     nests = write_back([lowering.lower(group) for group in groups], updates)
     for position, nest in enumerate(nests):
         compiler_lock.give_way()
@@ -56,8 +60,11 @@ def launches_of(
             device = groups[position].stored[0].device or home
         else:
             device = owners.get(nest.stores[0].buffer, home)
-        for part in backends[device].prepare(normalize(nest)):
-            yield Launch(name, part, operators, device)
+        # Only a CPU node stops at the kernel that failed.
+        is_guarded = device.addressable and not state.isdisjoint(nest.written)
+        for step in (*(checks_of(nest) if is_guarded else ()), nest):
+            for part in backends[device].prepare(normalize(step)):
+                yield Launch(name, part, operators, device)
 
 
 def join_chains(

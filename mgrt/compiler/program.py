@@ -51,10 +51,11 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
     groups = fuse(flow, sizes, set(placements), options.fusion and options.opt_level > 0)
     lowering = Lowering(flow, sizes, placements)
     owners = {placements[x].buffer: x.device for x in flow.inputs if x.device}
+    state = {old.buffer for _, old, _ in updates}
     calls: list[Launch | Step] = []
     for segment, cut in cuts.segments(flow, groups):
         stores = updates if cut is None else cuts.updates(cut, placements)
-        calls += launches_of(segment, stores, lowering, backends, node, owners)
+        calls += launches_of(segment, stores, state, lowering, backends, node, owners)
         calls += [] if cut is None else [Step(*cuts.step(cut, placements))]
 
     outside = [placement.buffer for placement in inputs + results[:output_count]]

@@ -43,3 +43,21 @@ def test_a_write_with_a_bad_index_changes_nothing(name, write, wrap):
             write(x, good, bad)
             node.synchronize()
         np.testing.assert_array_equal(x.numpy(), VALUES)
+
+
+@pytest.mark.parametrize("name", ["cpu", "cpu0"])
+def test_what_is_read_through_a_bad_index_does_not_reach_live_state(name):
+    node = open_node(name)
+    state = mgrt.asarray(VALUES, device=node, copy=True)
+
+    @mgrt.compile
+    def step(table, rows):
+        state[:, :2] += table[rows, 2:]
+
+    table = mgrt.asarray(VALUES, device=node)
+    with pytest.raises(IndexError, match="index 9 is out of range"):
+        step(table, mgrt.asarray([0, 9, 2], device=node))
+        node.synchronize()
+    np.testing.assert_array_equal(state.numpy(), VALUES)
+    step(table, mgrt.asarray([0, 1, 2], device=node))
+    np.testing.assert_array_equal(state.numpy()[:, :2], VALUES[:, :2] + VALUES[:, 2:])
