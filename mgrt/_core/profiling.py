@@ -40,14 +40,13 @@ class Profiler:
         if node not in self._origins:
             self._origins[node] = (node.record_event(timing=True), time.perf_counter())
             node.on_finalize(self._forget_nodes)
-        origin = self._origins[node]
         nvtx = None if node.addressable else probing.library("libnvtx3interop.so.1")
         if nvtx is not None:
             nvtx.nvtxRangePushA(name.encode())
         try:
             start = node.record_event(timing=True)
             yield
-            self._pending.append((name, origin, start, node.record_event(timing=True)))
+            self._pending.append((name, start, node.record_event(timing=True)))
         finally:
             if nvtx is not None:
                 nvtx.nvtxRangePop()
@@ -97,17 +96,20 @@ class Profiler:
     def _resolve(self, keep: int = 0) -> None:
         with self._lock:
             while len(self._pending) > keep:
-                name, (origin, origin_time), start, end = self._pending.popleft()
+                name, start, end = self._pending.popleft()
+                origin, origin_time = self._origins[start.node]
                 began = origin_time + origin.elapsed_time(start)
+                # A GPU gives intervals as float32, so long ones are too coarse to order kernels.
+                self._origins[start.node] = start, began
                 self._records.append(Record(name, str(start.node), began, start.elapsed_time(end)))
 
     def _forget_nodes(self) -> None:
-        self._origins.clear()
         self._resolve()
+        self._origins.clear()
 
     def _forget_pending(self) -> None:
-        self._pending: deque[tuple[str, tuple[Any, float], Any, Any]] = deque()
-        self._origins: dict[Any, tuple[Any, float]] = {}  # a node's first event, and its time
+        self._pending: deque[tuple[str, Any, Any]] = deque()
+        self._origins: dict[Any, tuple[Any, float]] = {}  # an event of each node, and its time
         self._lock = threading.Lock()
 
 

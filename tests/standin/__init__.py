@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import uuid
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -100,9 +101,10 @@ def _version():
 
 def _build(target, *arguments):
     if not target.exists():
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            subprocess.run([*COMPILER, *arguments, "-o", f"{folder}/built"], check=True)
-            os.replace(f"{folder}/built", target)
+        # Not a TemporaryDirectory, which exit would remove from under a daemon thread's compiler.
+        draft = CACHE / f"{uuid.uuid4()}.draft"
+        subprocess.run([*COMPILER, *arguments, "-o", draft], check=True)
+        os.replace(draft, target)
     return target
 
 
