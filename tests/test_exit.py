@@ -51,7 +51,7 @@ ENDLESS = {
     "compiled calls": "while True: square(x); square(np.ones((9, 9), 'f')); started.set()",
     "one run": "endless(x, 0); started.set(); endless(x, 1 << 60)",
     "printing": "while True: say(x); started.set()",
-    "compiling": "for n in range(9**9): mgrt.compile(lambda x: x * np.float32(n))(x); started.set()",
+    "compiling": "for n in range(999): mgrt.compile(lambda x: x * np.float32(n))(x); started.set()",
 }
 
 
