@@ -227,6 +227,13 @@ def test_every_operator_round_trips(case):
         assert_matches(case, loaded(*passed(arrays))[0], arrays)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i4", "u8", "?"])
+def test_a_comparison_with_a_python_int_round_trips(dtype):
+    x = np.array([0, 1, 100]).astype(dtype)
+    executable = mgrt.compile(lambda x: (x < 300, mgrt.equal(1, x))).executable(x)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(executable))(x), (x < 300, x == 1))
+
+
 def test_the_classes_of_attributes_have_distinct_names():
     assert len(vocabulary.records()) == len(list(vocabulary._records()))
 

@@ -6,6 +6,7 @@ file names primitives directly, and could otherwise read or write outside a buff
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -48,7 +49,9 @@ def _conditions(
 ) -> Conditions:
     if isinstance(primitive, Elementwise):
         dtypes = tuple(x.dtype for x in inputs)
-        yield tuple(primitive.promote(*dtypes)[0]) == dtypes
+        # An int64 may have been a Python int, which a comparison does not narrow.
+        readings = itertools.product(*([t, int] if t == "int64" else [t] for t in dtypes))
+        yield any(tuple(primitive.promote(*types)[0]) == dtypes for types in readings)
     elif primitive is cast:
         yield len(inputs) == 1
     elif primitive.kind in (Kind.CONTROL, Kind.HOST):
