@@ -75,6 +75,13 @@ class _Mallinfo(ctypes.Structure):
     _fields_ = (("fields", ctypes.c_size_t * 10),)
 
 
+def child_environment():
+    """In which another process can import what the tests can."""
+    here = Path(__file__).parent
+    paths = [here, Path(mgrt.__file__).parents[1], here.parent, os.getenv("PYTHONPATH", "")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+
+
 def run_script(script, *, cuda=False, first="", **variables):
     """Runs a script that has `mgrt` and `np`, and asserts that it succeeds.
 
@@ -82,10 +89,9 @@ def run_script(script, *, cuda=False, first="", **variables):
     """
     start = textwrap.dedent(first)
     start += "import standin; standin.activate()\n" if cuda else ""
-    paths = [Path(__file__).parent, Path(mgrt.__file__).parents[1], os.getenv("PYTHONPATH", "")]
     done = subprocess.run(
         [sys.executable, "-c", f"{start}import mgrt, numpy as np\n{textwrap.dedent(script)}"],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))} | variables,
+        env=child_environment() | variables,
         capture_output=True,
         text=True,
         timeout=120,

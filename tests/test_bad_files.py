@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_models import floats, parse
+from queues import child_environment
 
 import mgrt
 from mgrt._core.graph import primitives
@@ -21,7 +22,9 @@ NAME = '../MARK"*/ </script><img src=x>\n#error {0} %s \\'
 
 def fuzz(kind, first, count):
     command = [sys.executable, fuzzing.__file__, kind, str(first), str(count)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(
+        command, env=child_environment(), capture_output=True, text=True, errors="replace"
+    )
     assert done.returncode == 0, done.stderr[done.stderr.rfind("trying seed") :]
     outcomes = json.loads(done.stdout.splitlines()[-1])
     assert "faults" not in outcomes, done.stdout

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import oversized
 import pytest
+from queues import child_environment
 
 import mgrt
 from mgrt._core import limits
@@ -19,7 +20,7 @@ ROWS = 2**13
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
 def test_what_is_past_a_limit_is_refused_under_caps_on_memory_and_time():
     command = [sys.executable, oversized.__file__, *oversized.CASES]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     refusals = dict(line.split(": ", 1) for line in done.stdout.splitlines())
     for name, (_, message) in oversized.CASES.items():
