@@ -96,6 +96,10 @@ class Nest:
                 total += terms * (len(scalar.walk(node.args, into_reductions=False)) + 1)
         return total
 
+    def replacing(self, old: Scalar, new: Scalar) -> Nest:
+        """The same nest, with another node in place of one."""
+        return self.rewrite(replace=lambda node: new if node is old else node)
+
     def rewrite(
         self,
         values: Mapping[Expr, Dim] | None = None,

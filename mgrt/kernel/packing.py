@@ -42,7 +42,7 @@ def pack(
     buffer = Buffer(operand.dtype, sizes.product(extents), constant, padded=bool(blocks))
     buffer.is_weight = operand.attribute.buffer.is_weight
     packed = scalar.load(buffer, row_major(digits, extents))
-    reader = merge(nest.rewrite(replace=lambda node: packed if node is operand else node), order)
+    reader = merge(nest.replacing(operand, packed), order)
     if constant is not None:
         return [reader]
 

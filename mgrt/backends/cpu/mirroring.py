@@ -108,5 +108,5 @@ def _nests(nest: Nest, found: Product, mirror: Mirror) -> list[Nest]:
     weight = scalar.load(source, substitute(position, {tap: half, column: place}))
     sample = scalar.load(folded, row_major([group, *found.rows, half], layout))
     total = scalar.reduce("sum", [half], sample * weight)
-    second = nest.rewrite(replace=lambda node: total if node is found.node else node)
+    second = nest.replacing(found.node, total)
     return [first, second.rewrite({column: place}, {column: variables_in((group, member))})]

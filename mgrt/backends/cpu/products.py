@@ -145,7 +145,7 @@ def transposed_after(nest: Nest, found: Product) -> tuple[Nest, Nest] | None:
         return None
     axes = (*(axis for axis in nest.axes if axis != found.column), found.column)
     sums, total = stored_apart(nest, axes, found.node)
-    return sums, nest.rewrite(replace=lambda node: total if node is found.node else node)
+    return sums, nest.replacing(found.node, total)
 
 
 def _reads_across_rows(found: Product) -> bool:

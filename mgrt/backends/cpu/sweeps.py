@@ -84,7 +84,7 @@ def _in_chunks(nest: Nest) -> list[Nest]:
     if extent_of(long) % length != 0:
         rest = over(sizes.axis("rest", extent_of(long) % length), count * length)
         total = scalar.combine(kind, total, rest)
-    final = nest.rewrite(replace=lambda other: total if other is node else other)
+    final = nest.replacing(node, total)
     return [Nest((chunk, *nest.axes), (store,), nest.predicate), final]
 
 

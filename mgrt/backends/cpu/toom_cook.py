@@ -157,7 +157,7 @@ class _Transform:
             third, stage = self.interpolate_first(stage)
             parts.append(third)
         total = self.interpolate_last(stage)
-        last = nest.rewrite(replace=lambda node: total if node is self.found.node else node)
+        last = nest.replacing(self.found.node, total)
         return [*(Nest(part.axes, part.stores, nest.predicate) for part in parts), last]
 
     def evaluate(self) -> tuple[Nest, _Stage]:

@@ -148,4 +148,4 @@ def _gathered(product: Product) -> tuple[Nest, Nest, Scalar]:
 
 
 def _replaced(nest: Nest, old: Scalar, new: Scalar) -> Nest:
-    return nest.rewrite(replace=lambda node: new if node is old else node)
+    return nest.replacing(old, new)

@@ -125,4 +125,4 @@ def _pad_depth(nest: Nest, weights: Scalar, axes: Sequence[Expr], outer: int) ->
     packed = scalar.load(
         Buffer(weights.dtype, constant.array.size, constant, padded=True), position
     )
-    return normalize(nest.rewrite(replace=lambda node: packed if node is weights else node))
+    return normalize(nest.replacing(weights, packed))

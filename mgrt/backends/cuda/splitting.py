@@ -75,4 +75,4 @@ def _in_two_passes(nest: Nest, node: Scalar) -> list[Nest]:
     first, load = stored_apart(nest, (part, *nest.axes), partial)
     first = first.rewrite(values, dict.fromkeys(axes, ()) | {axes[0]: (term,)})
     total = scalar.reduce(kind, [part], load)
-    return [normalize(first), normalize(nest.rewrite(replace=lambda n: total if n is node else n))]
+    return [normalize(first), normalize(nest.replacing(node, total))]
