@@ -91,6 +91,14 @@ def test_powers_that_span_the_range(dtype, device):
 
 
 @each_dtype
+def test_powers_where_the_short_logarithm_is_worst(dtype, device):
+    rng = np.random.default_rng(2)
+    x = rng.choice([0.5**0.5, 2**0.5], 20_000) * rng.uniform(0.98, 1.02, 20_000)
+    y = rng.uniform(-230, 230, 20_000)
+    assert_within(4, mgrt.pow, np.pow, device, x.astype(dtype), y.astype(dtype))
+
+
+@each_dtype
 def test_bounded_functions_keep_their_bounds(dtype):
     peaks = np.linspace(0, 1e-3, 5000), np.linspace(1.57, 1.572, 5000), np.linspace(3, 40, 5000)
     x = np.concatenate(peaks).astype(dtype)

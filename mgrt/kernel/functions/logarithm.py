@@ -137,37 +137,43 @@ def _exact_product(a: Scalar, b: Scalar | float) -> Pair:
     return product, fma(a, b, -product)
 
 
-def _log_pair(exponent: Scalar, mantissa: Scalar) -> Pair:
-    """The logarithm of a split number, with about eleven more bits than its dtype has."""
-    # log(m) = 2s + 2s**3 / 3 + s**5 P(s**2), for s = (m - 1) / (m + 1). Two terms need pairs.
-    f = mantissa - 1
-    divisor, divisor_low = _exact_sum(like(f, 2), f)
-    inverse = 1 / divisor
+def _series_argument(mantissa: Scalar) -> Pair:
+    """s = (m - 1) / (m + 1), for which log(m) = 2s + 2s**3 / 3 + s**5 P(s**2)."""
+    f, inverse = mantissa - 1, 1 / (mantissa + 1)
     s = f * inverse
-    s_low = fma(-s, divisor_low, fma(-s, divisor, f)) * inverse
+    return s, fma(-s, f, fma(s, -2, f)) * inverse
 
+
+def _log_in_two_terms(exponent: Scalar, mantissa: Scalar) -> Pair:
+    """The logarithm of a split number, as an exact leading term and a rounded rest."""
+    s, s_low = _series_argument(mantissa)
+    square, (ln2, ln2_low) = s * s, tables.LN2[s.dtype]
+    high, error = _exact_sum(exponent * ln2, s + s)
+    low = fma(s_low, fma(square, 2, 2), fma(exponent, ln2_low, error))  # times the derivative
+    return high, fma(square * s, polynomial(tables.LOG_PAIR, square, 2 / 3), low)
+
+
+def _log_pair(exponent: Scalar, mantissa: Scalar) -> Pair:
+    """The same with the cubic term exact too, which gives about eleven bits more than the dtype."""
+    s, s_low = _series_argument(mantissa)
     square, square_low = _exact_product(s, s)
     cube, cube_low = _exact_product(square, s)
-    two_thirds, two_thirds_low = tables.TWO_THIRDS[f.dtype]
+    two_thirds, two_thirds_low = tables.TWO_THIRDS[s.dtype]
     cubic, low = _exact_product(cube, two_thirds)
     low = fma(fma(square_low, s, cube_low), two_thirds, low)
     low = fma(s_low, fma(square + square, square + 1, 2), low)  # times the derivative
 
-    ln2, ln2_low = tables.LN2[f.dtype]
+    ln2, ln2_low = tables.LN2[s.dtype]
     high, first_error = _exact_sum(exponent * ln2, s + s)
     high, second_error = _exact_sum(high, cubic)
     low = fma(exponent, ln2_low, low + first_error + second_error)
     return _exact_sum(high, fma(cube, polynomial(tables.LOG_PAIR, square, two_thirds_low), low))
 
 
-def _exp_of_product(high: Scalar, low: Scalar, y: Scalar) -> Scalar:
-    product, tail = _exact_product(high, y)
-    return exp(product, select(abs(product) < exp_limit(y), fma(low, y, tail), 0))
-
-
 def _power_of_any(magnitude: Scalar, y: Scalar) -> Scalar:
     high, low = _log_pair(*_split(magnitude))
-    result = _exp_of_product(_with_special_values(magnitude, high), low, y)
+    product, tail = _exact_product(_with_special_values(magnitude, high), y)
+    result = exp(product, select(abs(product) < exp_limit(y), fma(low, y, tail), 0))
     return select(equal(magnitude, 1) | equal(y, 0), 1, result)
 
 
@@ -179,6 +185,13 @@ def _power_of_negative(x: Scalar, y: Scalar, of_magnitude: Scalar) -> Scalar:
 
 def power(x: Scalar, y: Scalar) -> Scalar:
     """C's `pow`."""
-    usual = _exp_of_product(*_log_pair(*_split_normal(abs(x))), y)
-    result = rarely(_is_unusual(abs(x)) | ~is_finite(y), _power_of_any, (abs(x), y), usual)
+    high, low = _log_in_two_terms(*_split_normal(abs(x)))
+    rest = low * y
+    product = fma(high, y, rest)
+    tail = fma(high, y, -product) + rest
+    # While the rest is this small, its rounding costs the result under two ulp. NaN fails too.
+    is_precise = abs(rest) + abs(tail) < 0.5
+    result = rarely(
+        _is_unusual(abs(x)) | ~is_precise, _power_of_any, (abs(x), y), exp(product, tail)
+    )
     return rarely(sign_bit(x), _power_of_negative, (x, y, result), result)
