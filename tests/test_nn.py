@@ -153,6 +153,12 @@ def test_linear_resizing_keeps_a_ramp_straight():
     assert result.numpy().tolist() == [[[0, 0.5, 1, 1.5, 2]]]
 
 
+def test_resizing_by_whole_factors_repeats_elements():
+    grow = mgrt.compile(lambda x: nn.resize(x, (3 * x.shape[2], 2 * x.shape[3]), mode="nearest"))
+    for x in (X, X[..., 1:, 2:]):
+        np.testing.assert_array_equal(grow(x), x.repeat(3, 2).repeat(2, 3))
+
+
 def test_one_hot():
     assert nn.one_hot([2, 0], 3).numpy().tolist() == [[0, 0, 1], [1, 0, 0]]
 

@@ -29,7 +29,7 @@ from mgrt.ops.arguments import (
 )
 from mgrt.ops.creation import arange
 from mgrt.ops.dtypes import astype
-from mgrt.ops.manipulation import reshape, take
+from mgrt.ops.manipulation import repeated, reshape, take
 from mgrt.ops.primitives.elementwise import clamp, maximum, where
 
 Mode = Literal["nearest", "linear", "cubic"]
@@ -52,6 +52,9 @@ def resize(
         raise GraphError(f"cannot resize {x.shape} to {size}")
     if mode not in ("nearest", "linear", "cubic") or (mode == "nearest" and align_corners):
         raise GraphError(f"mode must be 'linear', 'cubic' or, unaligned, 'nearest'; got {mode!r}")
+    factors = list(map(whole_factor, sizes, x.shape[2:]))
+    if mode == "nearest" and all(factors):
+        return repeated(x, (1, 1, *factors), whole=False)
     values = x if mode == "nearest" else to_working_float(x)
     for axis, new in enumerate(sizes, 2):
         old, index = x.shape[axis], arange(new, device=device_of(x))
@@ -66,6 +69,15 @@ def resize(
         pieces = LINEAR if mode == "linear" else cubic(CUBIC_SLOPE)
         values = interpolate(values, axis, numerators, denominator, pieces)
     return values if mode == "nearest" else narrowed(values, x)
+
+
+def whole_factor(up: Length, down: Length) -> int:
+    """`up / down`, if it is the same whole number at every run-time size; else 0."""
+    factor = up // size_max(down, 1)
+    if not isinstance(factor, int):
+        return 0
+    rest = up - factor * down
+    return factor if isinstance(rest, int) and rest == 0 else 0
 
 
 # Where the new elements at `index` lie among the old, as numerators and their denominator.
