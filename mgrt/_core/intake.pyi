@@ -19,7 +19,7 @@ def as_tensor(array: object) -> Tensor:
 def from_numpy(
     array: object, node: CompNode | str | None = None, copy: bool | None = None
 ) -> Tensor:
-    """A NumPy array as a Tensor. Unless `copy` says otherwise, it shares the memory if it can."""
+    """A NumPy array as a Tensor. It shares the memory on `cpu`, or if `copy` is False."""
 
 def from_dlpack(array: object) -> Tensor:
     """A Tensor that shares the memory of another library's array."""

@@ -37,7 +37,7 @@ cpdef Tensor as_tensor(object array):
 def from_numpy(
     array: object, node: CompNode | str | None = None, copy: bool | None = None
 ) -> Tensor:
-    """A NumPy array as a Tensor. Unless `copy` says otherwise, it shares the memory if it can."""
+    """A NumPy array as a Tensor. It shares the memory on `cpu`, or if `copy` is False."""
     return _from_numpy(array, HOST if node is None else as_node(node), copy)
 
 
@@ -53,9 +53,8 @@ cdef Tensor _from_numpy(object array, CompNode target, object copy):
         )
     if not readable:
         source = np.array(source, numpy_dtype(code), order="C")
-    # A queue would make its copy too late: the caller may change the array once this returns.
-    cdef CompNode first = target if target.addressable and not copy else HOST
-    cdef Tensor tensor = _shared(source, code, first)
+    # A queue reads too late: the caller may change the array once this returns.
+    cdef Tensor tensor = _shared(source, code, target if copy is False else HOST)
     return copy_of(tensor) if copy and target is HOST else moved_to(tensor, target)
 
 

@@ -78,6 +78,9 @@ class CompNode:
     def synchronize(self) -> None:
         """Wait for the queued work, and raise its errors."""
 
+    def _wait(self) -> None:
+        """`synchronize` for a step of a run: it leaves the errors of other runs to them."""
+
     def record_event(self, timing: bool = False) -> Event:
         """An event after the work that has been queued so far."""
 

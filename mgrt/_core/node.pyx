@@ -276,6 +276,10 @@ cdef class CompNode:
         _settle(self)
         _raise_failure(self, True)
 
+    def _wait(self) -> None:
+        """`synchronize` for a step of a run: it leaves the errors of other runs to them."""
+        self.wait()
+
     def record_event(self, timing: bool = False) -> Event:
         """An event after the work that has been queued so far."""
         self.check_open()
