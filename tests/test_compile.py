@@ -1,9 +1,12 @@
 """`mgrt.compile`: arguments, results, sizes and captures."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import gc
+import operator
+import pickle
 import random
 import sys
 import weakref
@@ -335,6 +338,43 @@ def test_methods():
     gc.collect()
     assert alive() is None
     assert weight.flags.writeable
+
+
+class Tally:
+    def __init__(self):
+        self.total = mgrt.zeros(2)
+        self.wrapped = mgrt.compile(self.add, static_argnames="times", opt_level=1)
+        self.kept = self.decorated
+
+    def add(self, x, times):
+        for _ in range(times):
+            self.total += x
+
+    @mgrt.compile(static_argnames="times")
+    def decorated(self, x, times):
+        self.add(x, times)
+
+
+@pytest.mark.parametrize("name", ["wrapped", "kept", "decorated"])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_an_object_runs_on_its_own_state(duplicate, name):
+    original = Tally()
+    getattr(original, name)(ONES, 1)
+    twin = duplicate(original)
+    getattr(twin, name)(ONES, 1)
+    getattr(twin, name)(ONES, 2)
+    assert (original.total[0], twin.total[0]) == (1, 4)
+
+
+def test_a_method_can_be_called_through_its_class():
+    tally = Tally()
+    Tally.decorated(tally, ONES, 2)
+    assert tally.total[0] == 2
+
+
+def test_a_function_pickles_under_any_name():
+    assert pickle.loads(pickle.dumps(Tally.decorated)) is Tally.decorated
+    assert pickle.loads(pickle.dumps(mgrt.compile(operator.neg)))(ONES)[0] == -1
 
 
 def test_state_kept_by_rebinding_or_in_numpy_is_refused():

@@ -70,8 +70,11 @@ cdef class CompiledFunction:
     def __get__(self, instance, owner):
         return self if instance is None else MethodType(self._source.bind(instance), instance)
 
+    def __set_name__(self, owner, name):
+        self._source.owner_class = owner
+
     def __reduce__(self):
-        return self._source.name
+        return self._source.reduce(self)
 
     def __repr__(self):
         return f"<compiled function {self._source.name}>"
@@ -122,6 +125,8 @@ cdef class CompiledFunction:
 
     cdef object call_generally(self, list arguments, dict keywords):
         cdef list leaves = []
+        if not self.skipped and arguments and isinstance(arguments[0], self._source.owner_class):
+            return self._source.bind(arguments[0])(*arguments, **keywords)  # Class.method(self)
         out = None if self._source.takes_out else keywords.pop("out", None)
         cdef tuple call = self.split(list(arguments), dict(keywords), leaves)
         graph = graph_of(leaves)
@@ -160,6 +165,9 @@ cdef object _call(PyObject* callable, PyObject** arguments, size_t flags, PyObje
     cdef Py_ssize_t count = positional_count(flags) - function.skipped, position
     if count < 0:
         raise TypeError("a compiled method needs its instance")
+    if function.skipped and function._source.instance() is not <object>arguments[0]:
+        # `deepcopy` gives a bound method the new instance, but keeps its function.
+        function = function._source.bind(<object>arguments[0])
     arguments += function.skipped
     cdef Entry entry = function.plain
     cdef bint plain = entry is not None and names == NULL and not is_tracing()

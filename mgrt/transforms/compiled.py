@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, overload
@@ -89,6 +90,8 @@ class Source:
         self.function, self.node, self.options = function, node, options
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self.instance: Callable[[], Any] | None = None
+        self.owner_class: type | tuple[()] = ()  # for `isinstance`: that of a method
+        self._unbound: Source | None = None
         self._methods: dict[int, CompiledFunction] = {}
         parameters = _parameters(function)
         unknown = static_names - {each.name for each in parameters}
@@ -109,10 +112,12 @@ class Source:
 
     def bind(self, instance: Any) -> CompiledFunction:
         """The method of one instance, which has traces of its own for as long as that lives."""
+        if self._unbound is not None:
+            return self._unbound.bind(instance)
         method = self._methods.get(id(instance))
         if method is None:
             source = copy.copy(self)
-            source._methods = {}
+            source._unbound = self
             source.static_positions = tuple(p - 1 for p in self.static_positions if p)
             try:
                 source.instance = weakref.ref(instance)
@@ -121,6 +126,16 @@ class Source:
                 source.instance = lambda: instance
             method = self._methods.setdefault(id(instance), source.compiled())
         return method
+
+    def reduce(self, compiled: CompiledFunction) -> str | tuple[Any, ...]:
+        """For pickle and `copy`: its name if it has one, or else how to compile it again."""
+        found: Any = sys.modules.get(compiled.__module__)
+        for part in self.name.split("."):
+            found = getattr(found, part, None)
+        if found is compiled:
+            return self.name
+        settings = {"device": self.node, "static_argnames": self.static_names}
+        return functools.partial(compile, **settings, **self.options.chosen), (self.function,)
 
     def leading(self) -> list[Any]:
         """The arguments that come before the caller's."""
