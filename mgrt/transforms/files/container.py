@@ -70,6 +70,10 @@ def _checksum(before: memoryview, after: memoryview) -> bytes:
 
 def write_atomically(path: str | os.PathLike[str], pieces: list[Any]) -> None:
     """Leaves `path` as it was or with all of the pieces, whatever happens meanwhile."""
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device must stay one
+        with open(path, "wb") as file:
+            file.writelines(pieces)
+        return
     target = Path(path).resolve()
     draft = target.with_name(f".mgrt-{secrets.token_hex(8)}.tmp")
     try:
