@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -242,10 +243,37 @@ def test_pickling_keeps_the_node_and_takes_a_snapshot(device):
     total = mgrt.zeros(2, device=device)
     step = mgrt.compile(lambda x: mgrt.add_update(total, x) * 1, device=device)
     exe = step.executable(F32([1, 2]))
-    copy = pickle.loads(pickle.dumps(exe))
+    copy, its_total = pickle.loads(pickle.dumps((exe, total)))
     assert copy.node is exe.node
     assert [copy(F32([1, 2]))[0].tolist() for _ in range(2)] == [[1, 2], [2, 4]]
-    assert total.numpy().tolist() == [0, 0]
+    assert (total.numpy().tolist(), its_total.numpy().tolist()) == ([0, 0], [2, 4])
+
+
+def test_a_copied_model_is_trained_through_the_copy_of_its_state(path):
+    weight = mgrt.ones(2)
+    mgrt.compile(lambda x: x * weight).executable(floats(2)).save(path)
+    model = mgrt.load(path)
+    twin, weights = deepcopy((model, model.state))
+    gradients = mgrt.grad(lambda _, x: twin(x)[0].sum())(weights, F32([3, 4]))
+    assert gradients["state0"].tolist() == [3, 4]
+
+
+def test_an_error_in_a_graph_can_be_pickled():
+    graph = mgrt.Graph()
+    x = graph.input("x", (2, 3), mgrt.float32)
+    with pytest.raises(mgrt.GraphError) as raised, graph.tracker(lambda: "not picklable"):
+        x @ x
+    copy = pickle.loads(pickle.dumps(raised.value))
+    assert (type(copy), str(copy)) == (mgrt.GraphError, str(raised.value))
+
+
+def test_saving_to_a_pipe_writes_into_it(path):
+    os.mkfifo(path)
+    reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    small().save(path)
+    with open(reader, "rb") as pipe:
+        assert mgrt.load(pipe.read()).inputs
+    assert path.is_fifo()
 
 
 @pytest.mark.parametrize(

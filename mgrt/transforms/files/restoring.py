@@ -46,13 +46,14 @@ def restore(
     shapes: Mapping[str, Sequence[int]] | None = None,
     chosen: Mapping[str, Any] | None = None,
     source: str = "the saved executable",
+    state: list[Tensor] | None = None,
 ) -> Executable:
-    """The Executable in a file. The `chosen` options override those that it was saved with."""
+    """The Executable in a file. The `chosen` options override its own, and so does `state`."""
     node = None if device is None else as_node(device)
     try:
         with untraced():
             document, arrays = container.unpack(content)
-            function = _read_function(document, arrays, node)
+            function = _read_function(document, arrays, node, state)
         inputs, outputs = _read_ports(document["inputs"]), _read_ports(document["outputs"])
         options = GraphOptions(**document["options"])
         for trace in function.traces:
@@ -99,14 +100,17 @@ def _read_shape(shape: Json) -> tuple[Any, ...] | None:
     return None if shape is None else tuple(expect(size, int, str, None) for size in shape)
 
 
-def _read_function(document: Json, arrays: dict[str, Any], node: CompNode | None) -> SavedFunction:
+def _read_function(
+    document: Json, arrays: dict[str, Any], node: CompNode | None, state: list[Tensor] | None
+) -> SavedFunction:
     def read(table: str, prefix: str) -> Iterator[np.ndarray]:
         for position, array in enumerate(document[table]):
             data = np.frombuffer(arrays.pop(f"{prefix}.{position}"), decode_dtype(array["dtype"]))
             yield check_bools(data).reshape(expect(array["shape"], list))
 
-    state = [from_numpy(array, node, True) for array in read("state", "state")]
-    declare_weights(state)
+    if state is None:
+        state = [from_numpy(array, node, True) for array in read("state", "state")]
+        declare_weights(state)
     decoder = Decoder(document["sizes"], list(map(Constant, read("constants", "constant"))))
     traces = list(map(partial(_read_trace, decoder, state), document["traces"]))
     if not traces:

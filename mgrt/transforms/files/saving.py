@@ -10,6 +10,7 @@ from typing import Any
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.executable import Executable, Port
 from mgrt._core.graph import Block, Constant, Operator, Value
+from mgrt._core.node import CompNode
 from mgrt._core.primitive import CONSTANT, Kind
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import untraced
@@ -21,36 +22,48 @@ from mgrt.transforms.files.coverage import Trace, cover
 from mgrt.transforms.files.decoding import Decoder
 from mgrt.transforms.files.encoding import Encoder, Json, array_type, encode_ports
 from mgrt.transforms.files.restoring import SavedFunction, restore
+from mgrt.transforms.pullbacks import declare_weights, is_weight
 
 
 def save(executable: Executable, path: str | os.PathLike[str]) -> None:
     """Writes `executable`, with a snapshot of its state, to a file that `mgrt.load` reads."""
-    container.write_atomically(path, _pack(executable))
+    with untraced():
+        document, arrays, state = _describe(executable)
+        arrays |= {f"state.{i}": tensor.numpy() for i, tensor in enumerate(state)}
+    container.write_atomically(path, container.pack(document, arrays))
 
 
 def reduce(executable: Executable) -> tuple[Any, ...]:
-    """Pickles `executable` as the bytes of its file, and the name of its node."""
-    node = None if executable.node is None else str(executable.node)
-    return restore, (b"".join(_pack(executable)), node)
-
-
-def _pack(executable: Executable) -> list[Any]:
+    """The state is pickled as Tensors, so that a copy shares it with whatever else had them."""
     with untraced():
-        function = executable.function
-        traces = function.traces if isinstance(function, SavedFunction) else cover(executable)
-        state = _State(traces, executable.state)
-        encoder = _FileEncoder()
-        document = {
-            "inputs": encode_ports(executable.inputs or _infer_ports(traces)),
-            "outputs": encode_ports(executable.outputs),
-            "options": {} if executable.options is None else executable.options.chosen,
-            "state": [{"name": name} | array_type(t) for name, t in state.named.items()],
-            "traces": [encoder.trace(trace, state) for trace in traces],
-        } | encoder.tables()
-        arrays = {f"state.{i}": tensor.numpy() for i, tensor in enumerate(state.named.values())}
-        arrays |= {f"constant.{i}": constant.array for constant, i in encoder.constants.items()}
-        _check_readable(document, list(encoder.constants))
-        return container.pack(document, arrays)
+        document, arrays, state = _describe(executable)
+    content = b"".join(container.pack(document, arrays))
+    return unpickle, (content, executable.node, state, list(filter(is_weight, state)))
+
+
+def unpickle(
+    content: bytes, node: CompNode | None, state: list[Tensor], weights: list[Tensor]
+) -> Executable:
+    declare_weights(weights)
+    return restore(content, node, state=state)
+
+
+def _describe(executable: Executable) -> tuple[Json, dict[str, Any], list[Tensor]]:
+    """The document, the constants by their names in the file, and the live Tensors."""
+    function = executable.function
+    traces = function.traces if isinstance(function, SavedFunction) else cover(executable)
+    state = _State(traces, executable.state)
+    encoder = _FileEncoder()
+    document = {
+        "inputs": encode_ports(executable.inputs or _infer_ports(traces)),
+        "outputs": encode_ports(executable.outputs),
+        "options": {} if executable.options is None else executable.options.chosen,
+        "state": [{"name": name} | array_type(t) for name, t in state.named.items()],
+        "traces": [encoder.trace(trace, state) for trace in traces],
+    } | encoder.tables()
+    _check_readable(document, list(encoder.constants))
+    arrays = {f"constant.{i}": constant.array for constant, i in encoder.constants.items()}
+    return document, arrays, list(state.named.values())
 
 
 def _check_readable(document: Json, constants: list[Constant]) -> None:
