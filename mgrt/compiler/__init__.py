@@ -13,6 +13,7 @@
 5. `lowering` builds a loop nest for each kernel, and chooses the layout of what it stores.
    `updates` turns new values of written inputs back into stores in place.
 6. `launches` has the back end prepare the nests, and join some of them (`chaining`).
+   `checks` keeps them from writing live state once a check has failed.
 7. `building` has it render them, and `cache` keeps the machine code.
 8. `memory` repeats or swaps steps until the program fits its budget.
 9. `linking` turns collectives and the operators of libraries into kernels.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import takewhile
 from typing import NamedTuple
 
 from mgrt._core.forking import compiler_lock
@@ -14,10 +13,11 @@ from mgrt.backends import Backend
 from mgrt.compiler.chaining import ChainingBackend, count_uses, longest_chain
 from mgrt.compiler.fusion import Group
 from mgrt.compiler.lowering import Lowering
-from mgrt.compiler.updates import Update, checks_of, write_back
+from mgrt.compiler.updates import Update, write_back
 from mgrt.kernel.loops import Nest
 from mgrt.kernel.normal_form import normalize
-from mgrt.kernel.scalar import Buffer
+from mgrt.kernel.packing import stored_apart
+from mgrt.kernel.scalar import Buffer, Scalar
 
 
 class Launch(NamedTuple):
@@ -27,6 +27,8 @@ class Launch(NamedTuple):
     nest: Nest
     operators: tuple[Operator, ...]
     device: CompNode
+    can_fail: bool = False  # it makes a check that none before it has made
+    writes_state: bool = False
 
 
 class Step(NamedTuple):
@@ -60,11 +62,20 @@ def launches_of(
             device = groups[position].stored[0].device or home
         else:
             device = owners.get(nest.stores[0].buffer, home)
-        # Only a CPU node stops at the kernel that failed.
-        is_guarded = device.addressable and not state.isdisjoint(nest.written)
-        for step in (*(checks_of(nest) if is_guarded else ()), nest):
-            for part in backends[device].prepare(normalize(step)):
-                yield Launch(name, part, operators, device)
+        # A routine checks all its indices before it writes. Any other nest would store as it goes.
+        checks_apart = not state.isdisjoint(nest.written) and nest.stores[0].value.op != "routine"
+        for check in lowering.new_checks(nest) if checks_apart else ():
+            for part in backends[device].prepare(normalize(_alone(check, nest))):
+                yield Launch("check", part, (), device, can_fail=True)
+        for part in backends[device].prepare(normalize(nest)):
+            can_fail = not checks_apart and bool(lowering.new_checks(part))
+            writes_state = not state.isdisjoint(part.written)
+            yield Launch(name, part, operators, device, can_fail, writes_state)
+
+
+def _alone(check: Scalar, nest: Nest) -> Nest:
+    """A nest that only makes one of another's checks."""
+    return stored_apart(nest, tuple(axis for axis in nest.all_axes if axis in check.axes), check)[0]
 
 
 def join_chains(
@@ -76,17 +87,30 @@ def join_chains(
     while position < len(calls):
         call, length = calls[position], 1
         if isinstance(call, Launch) and isinstance(own := backends[call.device], ChainingBackend):
-            run = _launches_on(call.device, calls[position : position + own.longest_chain])
+            run = list(_joinable(calls[position : position + own.longest_chain], call.device))
             if joined := longest_chain([each.nest for each in run], own, uses):
                 length = len(joined.links)
-                name = "+".join(each.name for each in run[:length])
-                operators = dict.fromkeys(op for each in run[:length] for op in each.operators)
-                call = Launch(name, joined, tuple(operators), call.device)
+                call = _joined(run[:length], joined)
         yield call
         position += length
 
 
-def _launches_on(device: CompNode, calls: list[Launch | Step]) -> list[Launch]:
-    """The calls before the first that is not a launch on a device."""
-    launches = takewhile(lambda call: isinstance(call, Launch) and call.device is device, calls)
-    return [call for call in launches if isinstance(call, Launch)]
+def _joinable(calls: list[Launch | Step], device: CompNode) -> Iterator[Launch]:
+    """The first calls that are launches on a device, up to a write that must wait for a check."""
+    can_fail = False
+    for call in calls:
+        if isinstance(call, Step) or call.device is not device or (can_fail and call.writes_state):
+            return
+        can_fail |= call.can_fail
+        yield call
+
+
+def _joined(launches: list[Launch], chain: Nest) -> Launch:
+    return Launch(
+        "+".join(each.name for each in launches),
+        chain,
+        tuple(dict.fromkeys(op for each in launches for op in each.operators)),
+        launches[0].device,
+        any(each.can_fail for each in launches),
+        any(each.writes_state for each in launches),
+    )

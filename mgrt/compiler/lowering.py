@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from mgrt._core.graph import Constant
+from mgrt._core.graph import Constant, Operator
 from mgrt._core.guards import SizeContext
 from mgrt._core.primitive import CONSTANT, Kind
 from mgrt._core.sizes import Expr, symbols_of
@@ -33,6 +33,8 @@ class Lowering(Reader):
         self.consumers = flow.consumers()
         self.status = Buffer(scalar.INT64, 3)
         self.errors: list[ErrorMaker] = []
+        self.checking: set[Operator] = set()  # the operators that have made checks so far
+        self.repeated: set[int] = set()  # the codes of their gradients' checks, which are the same
         self.constants: dict[tuple[Constant, bool], Buffer] = {}
         self.values: dict[tuple[Node, Access], Scalar] = {}
 
@@ -121,7 +123,16 @@ class Lowering(Reader):
 
     def error_code(self, node: Node, error: ErrorMaker) -> int:
         self.errors.append(partial(raised_by, node.origin, error))
+        if node.origin is not None:
+            self.checking.add(node.origin)
+            if node.origin.forward in self.checking:
+                self.repeated.add(len(self.errors))
         return len(self.errors)
+
+    def new_checks(self, nest: Nest) -> list[Scalar]:
+        """A nest's checks, other than those that only repeat earlier ones."""
+        checks = (node for node in nest.nodes if node.op == "checked")
+        return [check for check in checks if check.attribute.code not in self.repeated]
 
 
 def _with_innermost(index: Index, dims: Index, inner: int) -> Dim:

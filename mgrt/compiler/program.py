@@ -10,6 +10,7 @@ from mgrt._core.program import Program
 from mgrt.backends import Backend
 from mgrt.compiler import cuts, spanning
 from mgrt.compiler.building import build_steps, number_slots
+from mgrt.compiler.checks import guard_state
 from mgrt.compiler.dumping import Dump
 from mgrt.compiler.exchanges import arrange_exchanges
 from mgrt.compiler.flow import Traced, flatten
@@ -62,6 +63,7 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
     outside.append(lowering.status)
     if options.fusion and options.opt_level > 0:
         calls = list(join_chains(calls, backends, outside))
+    calls = guard_state(calls, lowering.status, list(backends))
     steps, constants, temporaries = number_slots(build_steps(calls, backends, dump), outside, node)
     nbytes = [buffer.size * buffer.dtype.itemsize for buffer in temporaries]
     status, first = len(outside) - 1, len(outside) + len(constants)

@@ -7,6 +7,7 @@ predicates, and the results of branches and loops stay on the program's own node
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from mgrt._core.actions import Loop, Next
@@ -54,9 +55,13 @@ def spread(flow: Flow, home: CompNode, traced: Traced) -> None:
     for place, written in enumerate(traced.updates, len(traced.outputs)):
         flow.results[place] = spreader.on(flow.inputs[written].device, flow.results[place], None)
     if traced.updates:  # a check that has failed on one node must stop the writes on the others
-        cut = host_cut(partial(_wait, nodes), [], [], "wait")
-        spreader.nodes.append(cut.node([], None, None))
+        spreader.nodes.append(wait_for(nodes))
     flow.nodes = spreader.nodes
+
+
+def wait_for(nodes: Sequence[CompNode]) -> Node:
+    """A cut that ends the run if one of its checks has failed on these nodes."""
+    return host_cut(partial(_wait, nodes), [], [], "wait").node([], None, None)
 
 
 def _copy(target: Tensor, source: Tensor) -> None:
@@ -64,7 +69,7 @@ def _copy(target: Tensor, source: Tensor) -> None:
     target._assign(source)
 
 
-def _wait(nodes: list[CompNode]) -> None:
+def _wait(nodes: Sequence[CompNode]) -> None:
     for node in nodes:
         node.synchronize()
 

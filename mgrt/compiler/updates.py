@@ -6,7 +6,6 @@ from mgrt.compiler.placements import Placement
 from mgrt.kernel import Index, scalar
 from mgrt.kernel.loops import Nest, Store, index_over
 from mgrt.kernel.normal_form import with_buffers
-from mgrt.kernel.packing import stored_apart
 from mgrt.kernel.pieces import without_idle_points
 from mgrt.kernel.scalar import Buffer
 
@@ -31,6 +30,7 @@ def write_back(nests: list[Nest], updates: list[Update]) -> list[Nest]:
         if (
             new.position(index) == old.position(index)
             and len(places) == 1
+            and nests[places[0]].predicate is None
             and last_use.get(old.buffer, 0) <= places[0]
             and _reads_only_what_it_replaces(nests[places[0]], new.buffer, old.buffer)
         ):
@@ -45,17 +45,6 @@ def write_back(nests: list[Nest], updates: list[Update]) -> list[Nest]:
         for nest in nests
     ]
     return moved + copies
-
-
-def checks_of(nest: Nest) -> list[Nest]:
-    """Nests that only make its checks. It would itself go on with element 0, and store that."""
-    if nest.stores[0].value.op == "routine":
-        return []  # a routine checks all its indices before it writes
-    return [
-        stored_apart(nest, tuple(axis for axis in nest.all_axes if axis in node.axes), node)[0]
-        for node in nest.nodes
-        if node.op == "checked"
-    ]
 
 
 def _reads_only_what_it_replaces(nest: Nest, new: Buffer, old: Buffer) -> bool:
