@@ -32,10 +32,10 @@ def open_node(name):
 
 
 @contextmanager
-def stalled(node):
+def stalled(node, seconds=10):
     """Holds the queue up. Loading a kernel would wait for it, so warm everything first."""
     gate = threading.Event()
-    node.add_callback(lambda: gate.wait(10))
+    node.add_callback(lambda: gate.wait(seconds))
     try:
         yield
     finally:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx_models import floats, parse
-from queues import GPUS, heap_bytes, open_node, room_for, run_script, settle
+from queues import GPUS, heap_bytes, open_node, room_for, run_script, settle, stalled
 
 import mgrt
 from mgrt import nn
@@ -53,8 +53,7 @@ def read(result):
 def test_each_call_reads_its_argument_and_leaves_earlier_results_alone(way, device):
     two = mgrt.full((), 2.0, device=device)
     double = {
-        # A CPU queue would share the array, and read it when it gets there.
-        "eager": lambda x: 2 * mgrt.asarray(x, device=device, copy=device == "cpu0" or None),
+        "eager": lambda x: 2 * mgrt.asarray(x, device=device),
         "eager, as an operand": lambda x: two * x,
         "compiled": compiled(lambda x: 2 * x, device),
     }[way]
@@ -64,6 +63,50 @@ def test_each_call_reads_its_argument_and_leaves_earlier_results_alone(way, devi
     array[0] = 7
     results.append(double(array))
     assert [read(result).tolist() for result in results] == [[2], [10], [14]]
+
+
+def assigned(zeros, array, key=...):
+    target = zeros.copy()
+    target[key] = array
+    return target
+
+
+add = mgrt.compile(lambda zeros, array: zeros + array)
+INPUT_PATHS = {
+    "asarray": lambda zeros, a: mgrt.asarray(a, device=zeros.device) + 0,
+    "a dtype": lambda zeros, a: mgrt.asarray(a, dtype=mgrt.float64, device=zeros.device),
+    "a buffer": lambda zeros, a: mgrt.asarray(memoryview(a), device=zeros.device) + 0,
+    "a list": lambda zeros, a: mgrt.asarray([a], device=zeros.device)[0],
+    "from_dlpack": lambda zeros, a: mgrt.from_dlpack(a, device=zeros.device) + 0,
+    "to_device": lambda zeros, a: mgrt.asarray(a).to_device(zeros.device),
+    "astype": lambda zeros, a: mgrt.astype(a, mgrt.float64, device=zeros.device),
+    "an operand": lambda zeros, a: zeros + a,
+    "a part": lambda zeros, a: mgrt.concat([zeros, a])[len(a) :],
+    "an index": lambda zeros, a: mgrt.arange(len(a), device=zeros.device)[a],
+    "an assignment": assigned,
+    "a scatter": lambda zeros, a: assigned(zeros, a, np.arange(len(a))),
+    "add_update": lambda zeros, a: mgrt.add_update(zeros.copy(), a),
+    "relayout": lambda zeros, a: mgrt.relayout(zeros.copy(), a),
+    "an argument": add,
+    "a host Tensor": lambda zeros, a: mgrt.compile(add, device=zeros.device)(
+        zeros, mgrt.asarray(a)
+    ),
+    "execute": lambda zeros, a: add.executable(zeros, a).execute(zeros, a).outputs[0],
+}
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("path", INPUT_PATHS)
+def test_an_array_may_be_changed_as_soon_as_a_queue_has_been_given_it(path, step):
+    node, take = open_node("cpu0"), INPUT_PATHS[path]
+    zeros = mgrt.zeros(4, dtype=mgrt.int64, device=node)
+    array = np.arange(4).repeat(step)[::step]
+    take(zeros, array)
+    node.synchronize()
+    with stalled(node, seconds=0.05):  # some of them wait for the queue
+        result = take(zeros, array)
+        array[:] = 0
+    assert result.numpy().tolist() == [0, 1, 2, 3]
 
 
 def test_sums_of_nothing_are_zeros_in_dirty_memory(prepare, device):

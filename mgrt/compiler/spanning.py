@@ -71,7 +71,7 @@ def _copy(target: Tensor, source: Tensor) -> None:
 
 def _wait(nodes: Sequence[CompNode]) -> None:
     for node in nodes:
-        node.synchronize()
+        node._wait()
 
 
 class _Spreader:
