@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ def floats(*shape):
     return rng.standard_normal(shape).astype(np.float32)
 
 
+@np.errstate(invalid="ignore")
 def convolve(x, weights, padding, stride=(1, 1), dilation=(1, 1)):
     """A convolution in float64 (or int64)."""
     wide = np.float64 if x.dtype.kind == "f" else np.int64
@@ -61,12 +63,64 @@ def test_narrow_products(columns):
 def test_fast_convolutions_keep_their_accuracy(weights, images, axes, steps):
     filters = floats(*weights)
     layer = mgrt.compile(lambda x: nn.conv(x, filters, padding=1, **steps))
-    # The padded copy, the evaluation, the product, an interpolation an axis, and a transpose.
-    assert len(layer.executable(floats(*images[0])).ops) == 4 + axes
+    # The padded copy, the evaluation, the product, an interpolation an axis, a transpose, and
+    # two for repairs.
+    assert len(layer.executable(floats(*images[0])).ops) == 6 + axes
     for shape in images:
         x = floats(*shape)
         expected = convolve(x, filters, 1, **steps)
         assert np.abs(layer(x) - expected).max() < 1e-5 * np.abs(expected).max()
+        assert_close_where_finite(layer(spoil(x)), convolve(x, filters, 1, **steps))
+
+
+def spoil(x):
+    """Puts in a few values that are not finite, one of them in all the channels."""
+    x.flat[rng.choice(x.size, 3)] = np.nan, np.inf, -np.inf
+    x[-1, :, ..., -1].T[0] = np.nan
+    return x
+
+
+def assert_close_where_finite(got, expected):
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * largest)
+
+
+@pytest.mark.parametrize(("weights", "image"), [((96, 64, 5), (131,)), ((96, 96, 3, 3), (23, 21))])
+def test_a_fast_convolution_overflows_only_where_its_sums_do(weights, image):
+    filters, x = floats(*weights) / 1000, floats(1, weights[1], *image) * np.float32(6e37)
+    got = mgrt.compile(lambda x: nn.conv(x, filters, padding=1))(x)
+    assert_close_where_finite(got, convolve(x, filters, 1))
+
+
+def with_a_long_epilogue(conv, x, total):
+    y = conv(mgrt.moveaxis(x, -1, 1))
+    return mgrt.moveaxis(nn.gelu(y), 1, -1), mgrt.moveaxis(y.astype(mgrt.float16), 1, -1)
+
+
+def in_place(conv, x, total):
+    total += mgrt.moveaxis(conv(mgrt.moveaxis(x, -1, 1)), 1, -1)
+    return (total,)
+
+
+def in_branches(conv, x, total):
+    planar = mgrt.moveaxis(x, -1, 1)
+    return [mgrt.cond(total[0, 0, 0, 0] == n, conv, mgrt.negative, planar) for n in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    "layer", [with_a_long_epilogue, in_place, pytest.param(in_branches, marks=pytest.mark.full)]
+)
+def test_what_follows_a_fast_convolution_sees_its_repairs(layer):
+    filters = floats(96, 96, 3, 3) / 30
+    x = np.moveaxis(spoil(floats(1, 96, 20, 20)), 1, -1).copy()
+
+    def run(weights):
+        compiled = mgrt.compile(partial(layer, lambda x: nn.conv(x, weights, padding=1)))
+        return compiled(x, np.ones_like(x))
+
+    fast, direct = run(filters), run(mgrt.asarray(filters.copy()))
+    for got, expected in zip(fast, direct, strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-3, atol=1e-4)
 
 
 def test_an_infinite_weight_gives_infinite_sums():
@@ -208,23 +262,25 @@ def test_terms_are_not_kept_in_a_row_that_tasks_share():
 
 
 def filter_banks(taps):
-    """Each with whether it reads the same backwards."""
+    """Each with the kernels that it takes: two if it reads the same backwards."""
     t, k = np.arange(taps)[:, None], np.arange(34)
     window = np.sin(np.pi * t / taps) ** 2 + 0.1
     cosines, sines = (window * f(2 * np.pi * t * k / taps) for f in (np.cos, np.sin))
     spoilt = cosines.copy()
-    spoilt[5, 20] += 1e-3
-    yield from ((bank, True) for bank in (cosines, sines, np.hstack([cosines, sines])))
-    yield np.cos(np.pi * (t + 0.5) * k / taps), True
-    yield spoilt, False
+    spoilt[5, 20:23] += 1e-3
+    yield cosines, 2
+    # Of an even number of taps, one sine is nothing but noise.
+    yield from ((bank, 3 - taps % 2) for bank in (sines, np.hstack([cosines, sines])))
+    yield np.cos(np.pi * (t + 0.5) * k / taps), 2
+    yield spoilt, 1
 
 
 @pytest.mark.parametrize("taps", [64, 75])
 def test_mirrored_filters_are_folded(taps):
-    for bank, mirrored in filter_banks(taps):
+    for bank, kernels in filter_banks(taps):
         weights = bank.astype(np.float32)
         layer = mgrt.compile(lambda x, weights=weights: x @ weights + 1)
-        assert len(layer.executable(floats(3, taps)).ops) == 1 + mirrored
+        assert len(layer.executable(floats(3, taps)).ops) == kernels
         for rows in (3, 20):
             x = floats(rows, taps)
             x[1, 0] = np.nan
@@ -235,6 +291,25 @@ def test_one_large_filter_does_not_make_the_others_look_mirrored():
     x, weights = floats(5, 64), floats(64, 40)
     weights[:, 0] = 1e12
     np.testing.assert_allclose(mgrt.compile(lambda x: x @ weights)(x), x @ weights, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("tiny", [1, 2, 3])
+def test_a_tiny_filter_is_not_taken_for_a_mirrored_one(tiny):
+    x, weights = floats(5, 64), floats(64, 40)
+    weights += weights[::-1]
+    weights[:, 7 : 7 + tiny] = floats(64, tiny) * 1e-20
+    expected = x.astype(float) @ weights
+    scales = np.abs(expected).max(0)
+    got, total = mgrt.compile(lambda x: x @ weights)(x), expected.astype(np.float32)
+    np.testing.assert_allclose(got / scales, expected / scales, atol=1e-5)
+    mgrt.compile(lambda total, x: mgrt.add_update(total, x @ weights))(total, x)
+    np.testing.assert_allclose(total / scales, 2 * expected / scales, atol=1e-5)
+
+
+def test_folded_inputs_do_not_overflow():
+    x, weights = np.full((3, 64), 3e38, np.float32), floats(64, 40) / 1000
+    weights += weights[::-1]
+    assert_close_where_finite(mgrt.compile(lambda x: x @ weights)(x), x.astype(float) @ weights)
 
 
 def test_a_length_derived_from_a_run_time_size_is_not_planned_as_short():

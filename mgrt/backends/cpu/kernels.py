@@ -213,6 +213,8 @@ class _Writer:
 
     def store(self, tile: Tile) -> None:
         self.values.compute(self.nest.reductions, tile, tile.points)
+        alarms = [store for store in self.nest.stores if store.value.op == "ever"]
+        stores = [store for store in self.nest.stores if store not in alarms]
         # A few points at a time: enough to overlap their latencies, few enough for the registers.
         for first in range(0, len(tile.points), 4):
             points = tile.points[first : first + 4]
@@ -220,5 +222,7 @@ class _Writer:
                 self.values.compute_as(self.kept.again, self.kept.load, tile, points)
             self.values.compute(self.epilogue, tile, points)
             for point in points:
-                for store in self.nest.stores:
+                for store in stores:
                     self.values.store(store, tile, point)
+            for alarm in alarms:
+                self.values.store_if_ever(alarm, tile, points)

@@ -1,12 +1,13 @@
 """Filters that read the same backwards, up to their sign: linear-phase banks, STFTs and DCTs.
 
 Inputs that meet the same weight are added or subtracted first, which halves the multiplications
-and the weights.
+and the weights. A filter or two that do not fit, as the sine at an STFT's highest frequency, which
+is nothing but rounding errors, are computed directly afterwards.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from mgrt._core import sizes
 from mgrt._core.sizes import extent_of, product, substitute
 from mgrt.backends.cpu.products import Product, find_product
+from mgrt.backends.cpu.repairs import can_be_corrected
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import Nest, Store, length_of, row_major, variables_in
 from mgrt.kernel.normal_form import normalize
@@ -21,6 +23,7 @@ from mgrt.kernel.packing import is_packable_now, strided_view
 from mgrt.kernel.scalar import FLOAT32, Buffer
 
 LEAST_TAPS = LEAST_FILTERS = 32  # with fewer, folding the inputs costs what it saves
+MOST_MISFITS = 2
 # A zero that was computed in float64, as sin(pi) is, relative to a filter's largest weight.
 NOISE = 2.0**-36
 
@@ -34,7 +37,7 @@ class Mirror(NamedTuple):
 
 
 def transform(nest: Nest) -> list[Nest]:
-    """Two nests that do the work of a product with such weights; any other nest as it is."""
+    """Nests that do the work of a product with such weights; any other nest as it is."""
     found = find_product(nest)
     if found is None or found.node.attribute.guards or found.inputs.attribute.guards:
         return [nest]
@@ -46,8 +49,12 @@ def transform(nest: Nest) -> list[Nest]:
     if {found.inputs.dtype, weights.dtype, found.node.dtype} != {FLOAT32}:
         return [nest]
     taps = strided_view(weights, axes)[1]
-    mirror = next((each for each in _candidates(*taps.shape) if _fits(each, taps)), None)
-    return [normalize(part) for part in _nests(nest, found, mirror)] if mirror else [nest]
+    misfits = {mirror: _misfits(mirror, taps) for mirror in _candidates(*taps.shape)}
+    mirror = min(misfits, key=lambda each: len(misfits[each]))
+    if len(misfits[mirror]) > (MOST_MISFITS if can_be_corrected(nest) else 0):
+        return [nest]
+    direct = [nest.rewrite({found.column: n}, {found.column: ()}) for n in misfits[mirror]]
+    return [normalize(part) for part in (*_nests(nest, found, mirror), *direct)]
 
 
 def _candidates(taps: int, filters: int) -> Iterator[Mirror]:
@@ -58,7 +65,8 @@ def _candidates(taps: int, filters: int) -> Iterator[Mirror]:
             yield from (Mirror(span, (1, -1)), Mirror(span, (1, -1), alternate=True))
 
 
-def _fits(mirror: Mirror, taps: np.ndarray) -> bool:
+def _misfits(mirror: Mirror, taps: np.ndarray) -> Sequence[int]:
+    """The filters that are not mirrored in this way; all of them, if it is clearly not the way."""
     span, signs, alternate = mirror
     count = taps.shape[1] // len(signs)
     sign = (np.tile if alternate else np.repeat)(np.array(signs, FLOAT32), count)
@@ -69,19 +77,17 @@ def _fits(mirror: Mirror, taps: np.ndarray) -> bool:
 
     # Most weights fail this quick test.
     innermost = halves(paired[-1:])
-    if not (np.isfinite(innermost).all() and _agree(innermost, np.abs(innermost).max()).all()):
-        return False
+    if len(_differing(innermost, np.abs(innermost).max())) > MOST_MISFITS:
+        return range(taps.shape[1])
     both = halves(paired)
-    if not np.isfinite(both).all():
-        return False
-    # Each filter is judged by its own size, unless it is nothing but noise beside most others.
-    peaks = np.abs(both).max((0, 1))
-    return bool((_agree(both, peaks) | (peaks < np.median(peaks) * NOISE)).all())
+    return _differing(both, np.abs(both).max((0, 1)))  # each filter is judged by its own size
 
 
-def _agree(halves: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+def _differing(halves: np.ndarray, peaks: np.ndarray) -> list[int]:
     early, late = halves
-    return np.asarray(np.abs(early - late) <= np.abs(early) * np.finfo(FLOAT32).eps + peaks * NOISE)
+    with np.errstate(invalid="ignore"):
+        agree = np.abs(early - late) <= np.abs(early) * np.finfo(FLOAT32).eps + peaks * NOISE
+    return np.flatnonzero(~(agree & np.isfinite(peaks)).all(0)).tolist()
 
 
 def _nests(nest: Nest, found: Product, mirror: Mirror) -> list[Nest]:
@@ -96,9 +102,11 @@ def _nests(nest: Nest, found: Product, mirror: Mirror) -> list[Nest]:
     late = scalar.load(buffer, substitute(position, {tap: partner}), guards)
     layout = [groups, *map(extent_of, found.rows), extent_of(half)]
     folded = Buffer(FLOAT32, product(layout))
+    # Halved here and doubled in the end, so that two large inputs do not overflow.
+    pairs = (scalar.fma(late, sign / 2, early * 0.5) for sign in mirror.signs)
     stores = tuple(
-        Store(folded, row_major([n, *found.rows, half], layout), early + late * sign)
-        for n, sign in enumerate(mirror.signs)
+        Store(folded, row_major([n, *found.rows, half], layout), pair)
+        for n, pair in enumerate(pairs)
     )
     first = Nest((*found.rows, half), stores, nest.predicate)
 
@@ -108,5 +116,5 @@ def _nests(nest: Nest, found: Product, mirror: Mirror) -> list[Nest]:
     weight = scalar.load(source, substitute(position, {tap: half, column: place}))
     sample = scalar.load(folded, row_major([group, *found.rows, half], layout))
     total = scalar.reduce("sum", [half], sample * weight)
-    second = nest.replacing(found.node, total)
+    second = nest.replacing(found.node, total * 2)
     return [first, second.rewrite({column: place}, {column: variables_in((group, member))})]

@@ -26,7 +26,7 @@ def write_statements(
             return values.addressing.pointer(root.attribute.buffer, 0, offset)
         with function.scope():
             function.known.update((tile.key(v, point), value) for v, value in current.items())
-            values.compute(scalar.walk([root]), tile, [point])
+            values.compute(scalar.walk([root], into_reductions=False), tile, [point])
             return values.get(root, tile, point)
 
     def write_block(statement: Scalar) -> None:

@@ -125,7 +125,8 @@ def _unroll_for(axis: Expr, lanes: int, most: int) -> int:
 
 def schedule(nest: Nest, target: Target) -> Schedule:
     if statements(nest) is not None:
-        return Schedule([*map(Loop, nest.axes)], hoists=False)
+        plans = {node: Accumulation((*map(Loop, node.attribute.axes),)) for node in nest.reductions}
+        return Schedule([*map(Loop, nest.axes)], (), plans, hoists=False)
     sized = [n for n in nest.nodes if n.op not in ("const", "index", "checked") and n.axes]
     floats = [n for n in sized if scalar.is_float(n.dtype)]
     lanes = target.lanes(max((n.dtype.itemsize for n in floats or sized), default=4))

@@ -2,7 +2,7 @@
 
 Inputs and weights are evaluated at a few points, multiplied there, and interpolated back. The
 multiplying is an ordinary product, with a batch for each point. The error stays under 1e-5 of the
-largest output.
+largest output, and `repairs` sees to the results that are not finite.
 """
 
 from __future__ import annotations
@@ -19,11 +19,12 @@ from mgrt._core import sizes
 from mgrt._core.graph import Constant
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, substitute
 from mgrt.backends.cpu.products import Product, find_product, transposed_after
+from mgrt.backends.cpu.repairs import can_be_corrected, repaired
 from mgrt.backends.cpu.tilings import Tiling, matrices, tilings
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import Nest, Store, length_of, row_major, variables_in
 from mgrt.kernel.normal_form import normalize
-from mgrt.kernel.packing import is_packable_now, strided_view
+from mgrt.kernel.packing import is_packable_now, stored_apart, strided_view
 from mgrt.kernel.scalar import FLOAT32, Buffer, Scalar
 
 MAX_STEP = 8  # the longest stride or dilation that is looked for
@@ -70,9 +71,12 @@ def transform(nest: Nest, lanes: int) -> list[Nest]:
     if _cost(found, windows, plan, lanes) > (1 - LEAST_SAVING) * _cost(found, windows, {}, lanes):
         return [nest]
     if not np.isfinite(found.weights.attribute.buffer.constant.array).all():
-        return [nest]  # the differences of its products would be NaN
+        return [nest]  # all the results of such a filter would need repair
     sums, *finish = transposed_after(nest, found) or [nest]
-    return [*map(normalize, _Transform(found, windows, plan).nests(sums)), *finish]
+    if not can_be_corrected(sums):
+        sums, total = stored_apart(nest, nest.axes, found.node)
+        finish = [nest.replacing(found.node, total)]
+    return [*_Transform(found, windows, plan).nests(sums), *finish]
 
 
 def _windows(found: Product) -> list[Window]:
@@ -156,9 +160,8 @@ class _Transform:
         if len(self.plan) > 1:
             third, stage = self.interpolate_first(stage)
             parts.append(third)
-        total = self.interpolate_last(stage)
-        last = nest.replacing(self.found.node, total)
-        return [*(Nest(part.axes, part.stores, nest.predicate) for part in parts), last]
+        parts = [normalize(Nest(part.axes, part.stores, nest.predicate)) for part in parts]
+        return parts + repaired(nest, self.found, self.interpolate_last(stage))
 
     def evaluate(self) -> tuple[Nest, _Stage]:
         """Over the input's own rows, or its tiles, with a store for each point."""

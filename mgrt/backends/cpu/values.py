@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from itertools import product as combinations
 from typing import Any
 
@@ -109,6 +109,13 @@ class Values:
         position, value = substitute(store.position, point), self.get(store.value, tile, point)
         self.addressing.store(store.buffer, position, guards, tile.vector, value)
 
+    def store_if_ever(self, store: Store, tile: Tile, points: Sequence[Point]) -> None:
+        """An `ever` sets a bool that all points share if it holds at any, and else leaves it be."""
+        function, held = self.function, (self.get(store.value, tile, point) for point in points)
+        anywhere = function.across("or", reduce(partial(function.binary, "or"), held))
+        set_it = partial(self.addressing.store, store.buffer, 0, (), (), integer(1, "i1"))
+        function.when(anywhere, set_it, seldom=True)
+
     def _rarely(self, node: Scalar, tile: Tile, points: Sequence[Point]) -> None:
         known = self.function.known
         missing = {key: point for point in points if (key := tile.key(node, point)) not in known}
@@ -134,6 +141,8 @@ class Values:
             case "checked":
                 guards = tile.guards(node.attribute.guards, node.axes, point)
                 return self._checked(args[0], node.attribute, addressing.mask(guards, lanes))
+            case "ever":
+                return args[0]
             case "select" if args[0].is_literal and args[0].width == 1:
                 return args[2] if args[0].name == "0" else args[1]
         return operate(self.function, node, args)
