@@ -100,7 +100,45 @@ def test_a_node_that_a_handshake_has_drawn_into_a_capture_refuses(gpu):
     assert_array_equal((x + x).numpy(), 2 * VALUES)
 
 
+def test_an_export_may_be_dropped_during_a_capture(gpu):
+    x, function = mgrt.asarray(VALUES, device=gpu), mgrt.compile(layers)
+    held = [function(x).__dlpack__(stream=new_stream(gpu)), function]
+    del function
+    with capturing(gpu, new_stream(gpu)):
+        held.clear()
+        gc.collect()
+    assert_array_equal((x + x).numpy(), 2 * VALUES)
+
+
 # DLPack's streams
+
+
+def test_a_dropped_export_is_not_reused_while_any_stream_may_read_it(gpu):
+    x, side = mgrt.asarray(VALUES, device=gpu), mgrt.cuda.wrap_stream(new_stream(gpu))
+    result, seen = x * 3.0, mgrt.empty(VALUES.shape, device=side)
+    capsule, stream = result.__dlpack__(), side.__cuda_stream__()[1]
+    target, source = (each.__cuda_array_interface__["data"][0] for each in (seen, result))
+    gpu.synchronize()
+    with stalled(side):
+        call(gpu, driver.cuMemcpyDtoDAsync, target, source, VALUES.nbytes, stream)
+        del result, capsule
+        later = [x * 5.0 for _ in range(3)]
+    assert_array_equal(later[-1].numpy(), 5 * VALUES)
+    assert_array_equal(seen.numpy(), 3 * VALUES)
+
+
+def test_a_dropped_export_makes_way_under_a_limit(gpu):
+    gc.collect()
+    gpu.empty_cache()
+    before = mgrt.env.memory_used(gpu)
+    mgrt.env.set_memory_limit(gpu, before + (3 << 19))
+    try:
+        for _ in range(3):
+            mgrt.empty(1 << 20, dtype=np.uint8, device=gpu).__dlpack__()
+    finally:
+        mgrt.env.set_memory_limit(gpu, None)
+    gpu.synchronize()
+    assert mgrt.env.memory_used(gpu) <= before
 
 
 @pytest.mark.parametrize("given", [None, -1, 1, 2, "handle"])

@@ -17,10 +17,6 @@ from mgrt._core.node cimport HOST, CompNode, as_node
 from mgrt._core.tensor cimport Tensor, wrap
 from mgrt._core.transfers cimport copy_of
 
-from contextlib import suppress
-
-from mgrt._core.errors import DeviceError
-
 cdef extern from "Python.h":
     int Py_IsInitialized() nogil
 
@@ -79,8 +75,7 @@ cdef class Export:
     def __dealloc__(self):
         # The consumer may have work queued on any stream, and the block may be reused next.
         if not self.tensor.device.addressable:
-            with suppress(DeviceError):
-                self.tensor.device._follow_all()
+            self.tensor.device._take_back(self.tensor)
 
 
 def export(Tensor tensor not None, stream, max_version, dl_device, copy) -> object:

@@ -99,6 +99,9 @@ class CompNode:
     def empty_cache(self) -> None:
         """Give the idle arenas and the cached blocks back to the system."""
 
+    def _reclaim(self) -> None:
+        """Free what it keeps for work that other libraries may have queued."""
+
     @property
     def handle(self) -> Handle:
         """The vendor library's handle and the operator instances, made on first use."""

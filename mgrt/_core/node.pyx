@@ -318,6 +318,9 @@ cdef class CompNode:
         _drop_idle_arenas(self)
         self.allocator.trim()
 
+    def _reclaim(self) -> None:
+        """Free what it keeps for work that other libraries may have queued."""
+
     @property
     def handle(self) -> Handle:
         """The vendor library's handle and the operator instances, made on first use."""
@@ -408,6 +411,7 @@ cdef int _raise_failure(CompNode node, bint every) except -1:
 
 cdef int _drop_idle_arenas(CompNode node) except -1:
     with suppress(DeviceError):  # a lost device must not stop the others from making room
+        node._reclaim()
         _collect(node, 0)
     for reference in node.programs.data.copy():  # which, unlike iterating, is atomic
         if (program := reference()) is not None:

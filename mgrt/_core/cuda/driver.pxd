@@ -19,7 +19,10 @@ cdef class Device:
     cdef CUstream capture_stream       # for a library's calls; made on first use
     cdef cython.pymutex capture_lock   # held during a capture, and by what would spoil one
 
-    # Makes the context current, and returns the one to give to `leave`.
+    # Makes the context current, and returns the one to give to `restore`. That is enough to launch.
+    cdef CUcontext make_current(self) except? NULL
+    cdef void restore(self, CUcontext previous) noexcept
+    # The same, with `relax_capture`.
     cdef CUcontext enter(self) except? NULL
     cdef void leave(self, CUcontext previous) noexcept
     # For destructors: `enter`, unless the driver must not be called now. Then they `defer`.
@@ -42,6 +45,9 @@ cdef class Module:
 
 
 cdef Device open_device(int index)
+# Called with 1 before calls that may wait or allocate, and with -1 after them. They would
+# otherwise spoil a strict capture that a caller has begun on any stream.
+cdef void relax_capture(int change) noexcept
 cdef CUresult destroy_graph(void* graph) noexcept nogil
 # Says whether this thread is in a host callback, where CUDA must not be called.
 cdef void mark_callback(bint inside) noexcept nogil

@@ -22,7 +22,7 @@ cdef extern from *:
     static thread_local CUstreamCaptureMode mgrt_capture_mode;
     """
     bint in_callback "mgrt_in_callback"
-    int entries "mgrt_entries"  # calls of `enter` that have yet to `leave`
+    int entries "mgrt_entries"  # calls of `relax_capture` that have yet to be undone
     cu.CUstreamCaptureMode capture_mode "mgrt_capture_mode"
 
 # After one of these, every call in the context fails until the process ends.
@@ -51,7 +51,7 @@ cdef class Device:
     def __init__(self):
         raise TypeError("a Device comes from its node")
 
-    cdef CUcontext enter(self) except? NULL:
+    cdef CUcontext make_current(self) except? NULL:
         _refuse_if_forked()
         if in_callback:
             raise DeviceError("a callback on a GPU cannot use a GPU")
@@ -65,20 +65,27 @@ cdef class Device:
         self.check(cu.cuCtxGetCurrent(&previous), "read the current context")
         if previous != self.context:
             self.check(cu.cuCtxSetCurrent(self.context), "set the context")
-        _count_entries(1)
+        return previous
+
+    cdef void restore(self, CUcontext previous) noexcept:
+        if previous != NULL and previous != self.context:
+            cu.cuCtxSetCurrent(previous)
+
+    cdef CUcontext enter(self) except? NULL:
+        cdef CUcontext previous = self.make_current()
+        relax_capture(1)
         return previous
 
     cdef void leave(self, CUcontext previous) noexcept:
-        _count_entries(-1)
-        if previous != NULL and previous != self.context:
-            cu.cuCtxSetCurrent(previous)
+        relax_capture(-1)
+        self.restore(previous)
 
     cdef bint enter_to_free(self, CUcontext* previous) noexcept:
         if forked or exiting or in_callback or self.fatal_error is not None:
             return False
         if cu.cuCtxGetCurrent(previous) or cu.cuCtxSetCurrent(self.context):
             return False
-        _count_entries(1)
+        relax_capture(1)
         return True
 
     cdef void defer(self, object function, tuple arguments) noexcept:
@@ -143,8 +150,7 @@ cdef class Disposal:
         self.device.free(self.destroy, self.handle)
 
 
-cdef void _count_entries(int change) noexcept:
-    """Under a caller's strict capture, our waits and allocations would spoil it. So relax it."""
+cdef void relax_capture(int change) noexcept:
     global entries, capture_mode
     if entries == 0:
         capture_mode = cu.CU_STREAM_CAPTURE_MODE_RELAXED

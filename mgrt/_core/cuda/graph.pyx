@@ -4,7 +4,6 @@ cimport cython
 from cuda.bindings cimport cydriver as cu
 from libc.stdint cimport INT32_MAX, int64_t
 from libc.string cimport memcmp, memset
-from libcpp.vector cimport vector
 
 from mgrt._core.cuda.driver cimport Device, Module, destroy_graph
 from mgrt._core.cuda.library cimport LibraryKernel, Recording
@@ -26,6 +25,9 @@ extern "C" __global__ void copy(Chunk* destination, Chunk* source, long long nby
 """
 cdef int COPY_THREADS = 128
 cdef int FIRST_TO_OVERLAP = 90  # the compute capability that has programmatic dependent launch
+
+cdef enum:
+    MOST_ARGUMENTS = 4096  # NVRTC refuses a kernel with 32 KiB of parameters
 
 cdef dict copy_kernels = {}
 cdef int64_t[3] NOTHING_TO_COPY = [0, 0, 0]
@@ -51,7 +53,7 @@ cdef class KernelChain:
             call = &self.idle
         cdef Recording recording = _recording(library, call)
         cdef KernelNode node
-        cdef vector[void*] pointers
+        cdef void* pointers[MOST_ARGUMENTS]
         cdef cu.CUDA_KERNEL_NODE_PARAMS parameters
         cdef cu.CUresult result
         if recording is None:
@@ -97,7 +99,7 @@ cdef class KernelChain:
         cdef Recording recording = _recording(self.libraries[position], call)
         if _algorithm(recording) != self.algorithms[position]:
             return False
-        cdef vector[void*] pointers
+        cdef void* pointers[MOST_ARGUMENTS]
         cdef cu.CUDA_KERNEL_NODE_PARAMS parameters
         if recording is None:
             parameters = _parameters(call, pointers)
@@ -142,7 +144,7 @@ cdef KernelChain new_chain(Device device, object code_owner):
 
 
 cdef int launch_kernel(Device device, cu.CUstream stream, const Launch* call) except -1:
-    cdef vector[void*] pointers
+    cdef void* pointers[MOST_ARGUMENTS]
     cdef cu.CUDA_KERNEL_NODE_PARAMS given = _parameters(call, pointers)
     cdef cu.CUresult result
     with nogil:
@@ -168,14 +170,13 @@ cdef Launch copy_call(Device device, int64_t* arguments) except *:
     return call
 
 
-cdef cu.CUDA_KERNEL_NODE_PARAMS _parameters(const Launch* call, vector[void*]& pointers) except *:
+cdef cu.CUDA_KERNEL_NODE_PARAMS _parameters(const Launch* call, void** pointers) except *:
     """The driver's description of a call. It refers to `pointers`."""
     if call.tasks > INT32_MAX:
         raise DeviceError(f"a kernel needs {call.tasks} blocks, but CUDA allows {INT32_MAX}")
     cdef int position
-    pointers.reserve(call.argument_count)
     for position in range(call.argument_count):
-        pointers.push_back(&call.arguments[position])
+        pointers[position] = &call.arguments[position]
     cdef cu.CUDA_KERNEL_NODE_PARAMS parameters
     memset(&parameters, 0, sizeof(parameters))
     parameters.func = <cu.CUfunction>call.function
@@ -183,7 +184,7 @@ cdef cu.CUDA_KERNEL_NODE_PARAMS _parameters(const Launch* call, vector[void*]& p
     parameters.blockDimX = call.block_threads
     parameters.gridDimY = parameters.gridDimZ = parameters.blockDimY = parameters.blockDimZ = 1
     parameters.sharedMemBytes = call.shared_bytes
-    parameters.kernelParams = pointers.data()
+    parameters.kernelParams = pointers
     return parameters
 
 

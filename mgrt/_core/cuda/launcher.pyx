@@ -9,7 +9,7 @@ from cuda.bindings.cydriver cimport CUcontext, CUstream
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
-from mgrt._core.cuda.driver cimport Device
+from mgrt._core.cuda.driver cimport Device, relax_capture
 from mgrt._core.cuda.graph cimport KernelChain, copy_call, launch_kernel, new_chain
 from mgrt._core.cuda.library cimport LibraryKernel
 from mgrt._core.cuda.pinned cimport pin
@@ -44,6 +44,7 @@ cdef class GraphLauncher(Launcher):
     cdef vector[int] legs           # for each step, how many of those come before it
     cdef bint[SHAPE_COUNT] rebound  # whether a chain has yet to see the last `bind`
     cdef vector[int] uses           # of each external
+    cdef bint is_plain              # whether Tensors have a graph, and all steps are our kernels
 
     def __dealloc__(self):
         if self.code is not None:
@@ -62,20 +63,26 @@ cdef class GraphLauncher(Launcher):
         cdef int position
         for position in range(external_count):
             staged |= externals[position].on_host
-        cdef CUcontext previous = self.stream.enter()
+        cdef bint may_wait = staged or settings.observing or not self.is_plain
+        cdef CUcontext previous = self.stream.make_current()
+        if may_wait:
+            relax_capture(1)
         try:
             if staged:
                 self._run_staged(externals, external_count, program)
             else:
-                for position in range(self.patch_count):
-                    patch = &self.patches[position]
-                    patch.argument[0] = externals[patch.external].value
-                self._queue(program)
+                self._queue(externals, program)
         finally:
-            self.device.leave(previous)
+            if may_wait:
+                relax_capture(-1)
+            self.device.restore(previous)
         return 0
 
-    cdef int _queue(self, object program) except -1:
+    cdef int _queue(self, const External* externals, object program) except -1:
+        cdef int position
+        for position in range(self.patch_count):
+            patch = &self.patches[position]
+            patch.argument[0] = externals[patch.external].value
         if self.checks.empty() or settings.debug:
             return self._launch(0, self.status, program)
         cdef Storage memory = _new_status(self.device)
@@ -175,6 +182,8 @@ cdef class GraphLauncher(Launcher):
         for chain in chains:
             if not chain.nodes.empty():
                 chain.instantiate()
+        if shape == 0:
+            self.is_plain = self.breaks.empty() and not any(chain.libraries)
         return chains
 
     cdef bint _update(self, list chains, int shape) except -1:

@@ -21,8 +21,13 @@ class CudaNode(CompNode):
     def _precede(self, handle: int) -> None:
         """Make another library's stream wait for the work so far."""
 
-    def _follow_all(self) -> None:
-        """Make later work wait for all that any library has queued on this device."""
+    def _take_back(self, tensor: object) -> None:
+        """Keep a Tensor that another library has let go of, until the node is next used.
+
+        That may happen at any time, as during a capture, so the driver is not called now.
+        """
+
+    def _reclaim(self) -> None: ...
 
 def open_node(name: str, device_index: int) -> CudaNode:
     """A new node; raises DeviceError if the driver, the device or NVRTC is missing."""

@@ -31,6 +31,7 @@ cdef class CudaNode(CompNode):
     def __cuda_stream__(self) -> tuple[int, int]:
         """The version of the protocol, and the stream's handle."""
         self.check_open()
+        self.stream.is_shared = True
         return 0, <size_t>self.stream.handle
 
     def pinned_memory_stats(self) -> dict[str, int]:
@@ -42,12 +43,15 @@ cdef class CudaNode(CompNode):
         if handle != <size_t>self.stream.handle:
             borrow_stream(self.gpu, handle, None).follow(self.stream.record(False))
 
-    def _follow_all(self) -> None:
-        """Make later work wait for all that any library has queued on this device."""
-        try:
-            self.stream.follow_context()
-        except DeviceError:  # in a callback or a capture; a destructor's call cannot be repeated
-            self.gpu.defer(self._follow_all, ())
+    def _take_back(self, tensor: object) -> None:
+        """Keep a Tensor that another library has let go of, until the node is next used.
+
+        That may happen at any time, as during a capture, so the driver is not called now.
+        """
+        self.stream.returned.append(tensor)
+
+    def _reclaim(self) -> None:
+        self.stream.reclaim()
 
     cdef int upload(self, void* destination, const void* source, size_t nbytes) except -1:
         if nbytes == 0:
@@ -99,11 +103,11 @@ cdef class CudaNode(CompNode):
     cdef int launch(self, const Launch* launch) except -1:
         if launch.tasks == 0:
             return 0
-        cdef cu.CUcontext previous = self.stream.enter()
+        cdef cu.CUcontext previous = self.stream.make_current()
         try:
             return launch_kernel(self.gpu, self.stream.handle, launch)
         finally:
-            self.gpu.leave(previous)
+            self.gpu.restore(previous)
 
     cdef Launcher new_launcher(self):
         self.check_open()

@@ -11,10 +11,15 @@ cdef class Stream:
     # An in-order queue: a caller's, or one of ours, which lives as long as the process.
     cdef Device device
     cdef CUstream handle
-    cdef object owner  # of a caller's
+    cdef object owner     # of a caller's
+    cdef bint is_shared   # whether anyone else has the handle, and so may capture it into a graph
+    cdef list returned    # Tensors that other libraries have let go of, but may have work queued on
 
-    # The device's `enter`, which also refuses a stream that a caller is capturing into a graph.
+    # The device's functions of these names. They refuse a stream that is being captured, and free
+    # what has been returned, so a destructor must not call them.
+    cdef CUcontext make_current(self) except? NULL
     cdef CUcontext enter(self) except? NULL
+    cdef int reclaim(self) except -1
     # The device's `enter_to_free`, and a wait for this stream's work. False if either cannot be.
     cdef bint enter_idle(self, CUcontext* previous) noexcept
 
@@ -23,7 +28,6 @@ cdef class Stream:
     cdef CudaEvent record(self, bint timing)
     # Make its later work wait.
     cdef int follow(self, CudaEvent event) except -1
-    cdef int follow_context(self) except -1
 
 
 @cython.final
