@@ -10,7 +10,6 @@ from mgrt._core.graph import Operator
 from mgrt._core.node import CompNode
 from mgrt._core.program import StepSpec
 from mgrt.backends import Backend
-from mgrt.compiler.chaining import ChainingBackend, count_uses, longest_chain
 from mgrt.compiler.fusion import Group
 from mgrt.compiler.lowering import Lowering
 from mgrt.compiler.updates import Update, write_back
@@ -76,41 +75,3 @@ def launches_of(
 def _alone(check: Scalar, nest: Nest) -> Nest:
     """A nest that only makes one of another's checks."""
     return stored_apart(nest, tuple(axis for axis in nest.all_axes if axis in check.axes), check)[0]
-
-
-def join_chains(
-    calls: list[Launch | Step], backends: dict[CompNode, Backend], outside: list[Buffer]
-) -> Iterator[Launch | Step]:
-    """Join the launches that their back end will run as one kernel."""
-    named = (call.buffers if isinstance(call, Step) else call.nest.buffers for call in calls)
-    uses, position = count_uses([outside, *named]), 0
-    while position < len(calls):
-        call, length = calls[position], 1
-        if isinstance(call, Launch) and isinstance(own := backends[call.device], ChainingBackend):
-            run = list(_joinable(calls[position : position + own.longest_chain], call.device))
-            if joined := longest_chain([each.nest for each in run], own, uses):
-                length = len(joined.links)
-                call = _joined(run[:length], joined)
-        yield call
-        position += length
-
-
-def _joinable(calls: list[Launch | Step], device: CompNode) -> Iterator[Launch]:
-    """The first calls that are launches on a device, up to a write that must wait for a check."""
-    can_fail = False
-    for call in calls:
-        if isinstance(call, Step) or call.device is not device or (can_fail and call.writes_state):
-            return
-        can_fail |= call.can_fail
-        yield call
-
-
-def _joined(launches: list[Launch], chain: Nest) -> Launch:
-    return Launch(
-        "+".join(each.name for each in launches),
-        chain,
-        tuple(dict.fromkeys(op for each in launches for op in each.operators)),
-        launches[0].device,
-        any(each.can_fail for each in launches),
-        any(each.writes_state for each in launches),
-    )

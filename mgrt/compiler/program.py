@@ -10,12 +10,13 @@ from mgrt._core.program import Program
 from mgrt.backends import Backend
 from mgrt.compiler import cuts, spanning
 from mgrt.compiler.building import build_steps, number_slots
+from mgrt.compiler.chaining import join_chains
 from mgrt.compiler.checks import guard_state
 from mgrt.compiler.dumping import Dump
 from mgrt.compiler.exchanges import arrange_exchanges
 from mgrt.compiler.flow import Traced, flatten
 from mgrt.compiler.fusion import fuse
-from mgrt.compiler.launches import Launch, Step, join_chains, launches_of
+from mgrt.compiler.launches import Launch, Step, launches_of
 from mgrt.compiler.linking import link_exchanges, link_libraries
 from mgrt.compiler.lowering import Lowering
 from mgrt.compiler.memory.steps import reschedule
@@ -62,7 +63,7 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
     outside = [placement.buffer for placement in inputs + results[:output_count]]
     outside.append(lowering.status)
     if options.fusion and options.opt_level > 0:
-        calls = list(join_chains(calls, backends, outside))
+        calls = list(join_chains(calls, backends, outside, options.memory_budget is None))
     calls = guard_state(calls, lowering.status, list(backends))
     steps, constants, temporaries = number_slots(build_steps(calls, backends, dump), outside, node)
     nbytes = [buffer.size * buffer.dtype.itemsize for buffer in temporaries]

@@ -53,7 +53,7 @@ class Chain(Nest):
         return _linked(stages, [link.is_private for link in self.links])
 
 
-def chain(stages: Sequence[Nest], private: Container[Buffer]) -> Chain:
+def chain(stages: Sequence[Nest], private: Container[Buffer] = ()) -> Chain:
     """`private` has the buffers that nothing but these stages uses."""
     return _linked(stages, [all(b in private for b in stage.written) for stage in stages])
 
@@ -86,7 +86,9 @@ def is_pipeline(stages: Sequence[Nest]) -> bool:
 
 def are_independent(stages: Sequence[Nest]) -> bool:
     """Whether stages may run at the same time: none touches what another writes."""
-    return all(
-        one.predicate is other.predicate and set(one.written).isdisjoint(other.buffers)
-        for one, other in permutations(stages, 2)
-    )
+    return all(_changed(one).isdisjoint(other.buffers) for one, other in permutations(stages, 2))
+
+
+def _changed(nest: Nest) -> set[Buffer]:
+    """With the status of its checks, which goes to the first that fails."""
+    return {*nest.written, *(node.attribute.status for node in nest.nodes if node.op == "checked")}

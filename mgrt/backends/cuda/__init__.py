@@ -7,23 +7,23 @@ what, and follows from the nest's structure:
 |---|---|
 | no reduction, or short ones | `points`: a thread for each point |
 | other reductions | `rows`: a group of threads for each row |
-| a product of half types | `tensor_cores`: a warp multiplies fragments |
-| another product with few outputs | `skinny`: a group's lanes split the sum of a small tile |
+| a product with few outputs | `skinny`: a group's lanes split the sum of a small tile |
 | a product with many | `tiled`: a block stages both operands in shared memory |
+| those two of half types | `half_skinny` and `half_tiled`, on the tensor cores |
 | sequential statements | `procedures`: a thread for each point |
 
 A large product has cuBLASLt as an alternative, through `library`. `routines` has sorts, scans and
 scatters that share a row among many threads.
 
 Before that, `splitting` cuts up the nests that would leave most of the device idle. A chain
-of nests is one kernel if they are small and independent, or if `inlining`, `prologues` or
-`attention` has a plan for it.
+of nests is one kernel if they can run `side_by_side`, or if `inlining`, `prologues` or `attention`
+has a plan for it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from mgrt._core import probing
@@ -35,6 +35,9 @@ from mgrt._core.env import env
 from mgrt._core.node import Kernel
 from mgrt.backends.cuda import (
     attention,
+    fragments,
+    half_skinny,
+    half_tiled,
     inlining,
     library,
     points,
@@ -42,14 +45,16 @@ from mgrt.backends.cuda import (
     prologues,
     routines,
     rows,
+    side_by_side,
     skinny,
-    tensor_cores,
     tiled,
 )
+from mgrt.backends.cuda.code import Code
 from mgrt.backends.cuda.products import find_product, pack_weights
 from mgrt.backends.cuda.splitting import split
 from mgrt.kernel.chains import Chain, are_independent
 from mgrt.kernel.loops import ENTRY, Nest, Rendered
+from mgrt.kernel.normal_form import canonical
 from mgrt.kernel.procedures import expand, statements
 
 PRELUDE = Path(__file__).with_name("prelude.cuh").read_text()
@@ -58,11 +63,13 @@ PRELUDE = Path(__file__).with_name("prelude.cuh").read_text()
 class CudaBackend:
     copies_padding = False
     table_length = 0
-    longest_chain = 6
 
     def __init__(self, node: CudaNode) -> None:
         self.node, self.gpu = node, node.gpu
-        self.has_tensor_cores = self.gpu.capability >= 80
+        self.processors, self.has_tensor_cores = self.gpu.multiprocessors, self.gpu.capability >= 80
+        # A nest may be tried beside several others.
+        self._canonical = cache(canonical)
+        self._schedule = cache(partial(_schedule, self.processors, self.has_tensor_cores))
         settings = (self.gpu.capability, nvrtc.version(), nvrtc.options())
         self.fingerprint = f"cuda {settings}\n{nvrtc.INTRINSICS}{PRELUDE}"
 
@@ -75,45 +82,41 @@ class CudaBackend:
         return parts if parts and _has_library() else None
 
     def can_render(self, chain: Chain) -> bool:
-        return self._plan(chain) is not None
-
-    def _plan(self, chain: Chain) -> Callable[[], Rendered] | None:
-        processors = self.gpu.multiprocessors
+        if any(self._is_for_library(stage) for stage in chain.stages):
+            return False
         if are_independent(chain.stages):
-            are_small = all(points.is_small(stage, processors) for stage in chain.stages)
-            return partial(points.side_by_side, chain) if are_small else None
-        is_large = any(not stage.sizes and library.describe(stage) for stage in chain.stages)
-        if len(chain.links) > 3 or (is_large and _has_library()):
-            return None
-        if (nest := inlining.inline(chain)) and (shared := rows.plan(nest, processors)):
-            return partial(rows.render, chain, nest, shared)
-        if len(chain.links) == 2:
-            return prologues.plan(chain, processors, self.has_tensor_cores)
-        plan = attention.plan(chain, self.has_tensor_cores)
-        return plan and partial(attention.render, chain, plan)
+            has_statements = any(statements(stage) is not None for stage in chain.stages)
+            return not has_statements and side_by_side.pays(self._parts(chain), self.processors)
+        return self._plan_pipeline(chain) is not None
+
+    def _is_for_library(self, nest: Nest) -> bool:
+        return not nest.sizes and library.describe(nest) is not None and _has_library()
 
     def render(self, nest: Nest) -> Rendered:
         if isinstance(nest, Chain):
-            render = self._plan(nest)
-            assert render is not None
-            return render()
-        generated, matmul = self._generate(nest), library.describe(nest)
-        return library.offer(generated, nest, matmul) if matmul and _has_library() else generated
+            return self._join(nest).as_kernel()
+        code, matmul = self._schedule(nest, 0), library.describe(nest)
+        return library.offer(code, nest, matmul) if matmul and _has_library() else code.as_kernel()
 
-    def _generate(self, nest: Nest) -> Rendered:
-        if (body := statements(nest)) is not None:
-            return procedures.render(nest, body)
-        processors = self.gpu.multiprocessors
-        if product := find_product(nest):
-            if self.has_tensor_cores and tensor_cores.suits(product):
-                return tensor_cores.render(nest, product, tensor_cores.choose(product, processors))
-            if skinny.suits(product) and not tiled.fills(product, processors):
-                return skinny.render(nest, product, skinny.choose(product, processors))
-            if product.rows:
-                return tiled.render(product, processors)
-        if plan := rows.plan(nest, processors):
-            return rows.render(nest, nest, plan)
-        return points.render(nest, processors)
+    def _join(self, chain: Chain) -> Code:
+        if are_independent(chain.stages):
+            return side_by_side.render(chain, self._parts(chain))
+        render = self._plan_pipeline(chain)
+        assert render is not None
+        return render()
+
+    def _parts(self, chain: Chain) -> list[side_by_side.Part]:
+        forms = [self._canonical(stage) for stage in chain.stages]
+        threads = max(self._schedule(form, 0).threads for form, _, _ in forms)
+        return [side_by_side.Part(*form, self._schedule(form[0], threads)) for form in forms]
+
+    def _plan_pipeline(self, chain: Chain) -> Callable[[], Code] | None:
+        if (nest := inlining.inline(chain)) and (shared := rows.plan(nest, self.processors)):
+            return partial(rows.render, chain, nest, shared)
+        if len(chain.links) == 2:
+            return prologues.plan(chain, self.processors, self.has_tensor_cores)
+        plan = attention.plan(chain, self.has_tensor_cores)
+        return plan and partial(attention.render, chain, plan)
 
     def build(self, kernels: Sequence[Rendered]) -> bytes:
         return compile_kernels(kernels, self.gpu.capability)
@@ -134,6 +137,24 @@ class CudaBackend:
 
 def create(node: CudaNode) -> CudaBackend:
     return CudaBackend(node)
+
+
+def _schedule(processors: int, has_tensor_cores: bool, nest: Nest, threads: int) -> Code:
+    """Rows that need a barrier are spread over at least `threads` threads."""
+    if (body := statements(nest)) is not None:
+        return procedures.render(nest, body)
+    if product := find_product(nest):
+        if has_tensor_cores and fragments.suits(product):
+            if tile := half_skinny.choose(product, processors):
+                return half_skinny.render(nest, product, tile)
+            return half_tiled.render(product, processors)
+        if skinny.suits(product) and not tiled.fills(product, processors):
+            return skinny.render(nest, product, skinny.choose(product, processors))
+        if product.rows:
+            return tiled.render(product, processors)
+    if plan := rows.plan(nest, processors):
+        return rows.render(nest, nest, plan.widened(threads))
+    return points.render(nest, processors)
 
 
 def compile_kernels(kernels: Sequence[Rendered], capability: int) -> bytes:

@@ -10,14 +10,16 @@ from math import ceil
 from typing import NamedTuple
 
 from mgrt._core.sizes import ceil_div
-from mgrt.backends.cuda import tensor_cores
+from mgrt.backends.cuda import fragments
+from mgrt.backends.cuda.code import BLOCK, Code
+from mgrt.backends.cuda.fragments import UNIT, Tile
+from mgrt.backends.cuda.half_skinny import Block
 from mgrt.backends.cuda.products import Axes, Product, find_product
 from mgrt.backends.cuda.rows import Row
 from mgrt.backends.cuda.staging import Stretch, made_rows, reads_by_row
-from mgrt.backends.cuda.tensor_cores import UNIT, Block, Tile
 from mgrt.backends.cuda.writer import SHARED_BYTES, WARP, KernelWriter, span
 from mgrt.kernel.chains import Chain
-from mgrt.kernel.loops import Rendered, length_of, power_of_two
+from mgrt.kernel.loops import length_of, power_of_two
 
 WARPS = 8
 MOST_UNITS = 4  # across a warp's tile
@@ -55,8 +57,8 @@ def plan(chain: Chain, has_tensor_cores: bool) -> Plan | None:
         and scores.batch  # with one matrix, a few blocks would each read all of its weights
     ):
         return None
-    if has_tensor_cores and tensor_cores.suits(scores):
-        tiles = _tile(scores), _tile(mixing) if tensor_cores.suits(mixing) else None
+    if has_tensor_cores and fragments.suits(scores):
+        tiles = _tile(scores), _tile(mixing) if fragments.suits(mixing) else None
         used = sum(UNIT * length * each.stores[0].buffer.dtype.itemsize for each in (first, middle))
         used += sum(tile.shared_bytes for tile in tiles if tile)
         is_light = tiles[1] or length * breadth <= 4 * MOST_PLAIN_TERMS
@@ -73,12 +75,12 @@ def _tile(product: Product) -> Tile:
     return Tile(1, ceil(units / across), 1, across, WARPS // across)
 
 
-def render(chain: Chain, plan: Plan) -> Rendered:
+def render(chain: Chain, plan: Plan) -> Code:
     out, (first, middle, _) = KernelWriter(chain), chain.stages
     height, threads = (UNIT, WARPS * WARP) if plan.tiles[0] else (PLAIN_ROWS, PLAIN_ROWS * WARP)
     count, length = span(plan.scores.rows), length_of(*plan.scores.columns)
     grid = [span(plan.scores.batch), ceil_div(count, height)]
-    batch, row_tile = out.digits("blockIdx.x", grid)
+    batch, row_tile = out.digits(BLOCK, grid)
     row = out.let("row", f"{row_tile} * {height}")
     stretch = Stretch(out, batch, count, row, height)
     for stage in (first, middle):

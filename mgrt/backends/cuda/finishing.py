@@ -75,6 +75,17 @@ class Finish:
         with loop as turn, out.when(self.move(turn)):
             yield turn
 
+    def store_sums(self, node: Scalar, sum_at: Callable[[str], str]) -> None:
+        """Do all the turns. `sum_at(n)` is the register with a reduction's value at step `n`."""
+        out, count = self.out, typical(self.count) * self.width
+        self.load_inputs()
+        # An array that a loop indexes lives in memory, so it must not be the one that accumulates.
+        sums = out.array("finished", node.dtype, count)
+        with out.unrolled(count) as step:
+            out.line(f"{sums}[{step}] = {sum_at(step)};")
+        with self.turns() as turn:
+            self.store(turn, {node: f"({sums} + {turn} * {self.width})"})
+
     def store(self, turn: str, given: Mapping[Scalar, str]) -> None:
         """`given` has arrays with a value for each step."""
         early = {node: f"{array}[{turn}]" for node, array in self.early.items()}

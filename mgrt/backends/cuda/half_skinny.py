@@ -1,117 +1,54 @@
-"""A product of float16 or bfloat16, on the tensor cores, with sums in float32.
+"""A product of half types with few outputs, on the tensor cores, with sums in float32.
 
-A warp owns units of 16 x 16 outputs, and its lanes load their fragments straight from memory
-(see prelude.cuh). With few outputs, a block's warps split the depth, and constant weights are in
-registers before the wait. The sums meet in shared memory, where each thread takes four to finish.
+Lanes load their fragments straight from memory. A block's warps split the depth, and constant
+weights are in registers before the wait. The sums meet in shared memory, where each thread takes
+four to finish.
 """
 
 from __future__ import annotations
 
 from math import ceil
-from typing import NamedTuple
 
-from mgrt._core.sizes import ceil_div, extent_of, symbols_of
+from mgrt._core.sizes import ceil_div, extent_of
+from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.expressions import all_of
 from mgrt.backends.cuda.finishing import Finish
+from mgrt.backends.cuda.fragments import RUN, SLAB, UNIT, Tile, add_products, fragment, is_gathered
 from mgrt.backends.cuda.products import Axes, Factor, Product
 from mgrt.backends.cuda.staging import Prologue
-from mgrt.backends.cuda.writer import SHARED_BYTES, VECTOR, WARP, KernelWriter, is_wide_load, span
-from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Rendered, row_major, typical
+from mgrt.backends.cuda.writer import SHARED_BYTES, VECTOR, WARP, KernelWriter, span
+from mgrt.kernel import scalar
+from mgrt.kernel.loops import Nest, typical
 
-UNIT = 16  # rows and columns
-SLAB = 32  # terms in a step
-RUN = 8  # terms in a lane's fragment
 LEAST_WARPS, MOST_WARPS = 6, 12
 STAGING_WARPS = 8  # the least in a block that makes its own rows
 MOST_HELD = 12  # units times steps of weights in a warp's registers; each takes 8 of a lane's
 # Units down and across a block whose warps split the depth, by size.
 SMALL_BLOCKS = ((1, 1), (1, 2), (1, 3), (1, 4), (1, 6), (1, 8), (2, 4), (2, 6), (2, 8))
-
-
-class Tile(NamedTuple):
-    rows: int  # units that a warp owns
-    columns: int
-    warps_down: int
-    warps_across: int
-    warps_deep: int
-
-    @property
-    def height(self) -> int:
-        return self.rows * self.warps_down * UNIT
-
-    @property
-    def breadth(self) -> int:
-        return self.columns * self.warps_across * UNIT
-
-    @property
-    def threads(self) -> int:
-        return self.warps_down * self.warps_across * self.warps_deep * WARP
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.warps_deep * self.height * self.breadth * 4
-
-    def grid(self, product: Product) -> list[Dim]:
-        rows, columns = span(product.rows), span(product.columns)
-        return [span(product.batch), ceil_div(rows, self.height), ceil_div(columns, self.breadth)]
-
-    def count(self, product: Product) -> int:
-        batch, down, across = self.grid(product)
-        return typical(batch * down * across)
-
-
-LARGE = (Tile(4, 2, 2, 2, 1), Tile(2, 2, 2, 2, 1), Tile(2, 2, 4, 1, 1), Tile(2, 1, 4, 1, 1))
 GATHERING = Tile(1, 4, 2, 1, 1)  # for rows that are read term by term: no two warps read the same
 
 
-def suits(product: Product) -> bool:
-    sides, dtype = (product.left, product.right), product.left.load.dtype
-    if not scalar.is_half(dtype) or any(s.load.dtype != dtype for s in sides):
-        return False
-    lengths = (typical(span(axes)) for axes in (product.rows, product.columns, product.depth))
-    return min(lengths) >= RUN and all(side.value is scalar.widen(side.load) for side in sides)
-
-
-def choose(product: Product, processors: int, staged_row_bytes: int = 0) -> Tile:
-    """The smallest block with which one wave does it all, or else the largest that fills one."""
-    columns, slabs = typical(span(product.columns)), ceil(typical(span(product.depth)) / SLAB)
-
-    def is_snug(tile: Tile) -> bool:
-        return -columns % tile.breadth < max(UNIT, columns / 8)
-
+def choose(product: Product, processors: int, staged_row_bytes: int = 0) -> Tile | None:
+    """The smallest block with which one wave does it all. None if `half_tiled` is better."""
+    slabs = ceil(typical(span(product.depth)) / SLAB)
     for down, across in SMALL_BLOCKS:
         warps_across = 1 if across <= 4 else 2
         tile = Tile(down, across // warps_across, 1, warps_across, 1)
         room = (SHARED_BYTES - tile.height * staged_row_bytes) // tile.shared_bytes
-        if is_snug(tile) and tile.count(product) <= processors and room > 0:
+        if tile.is_snug(product) and tile.count(product) <= processors and room > 0:
             most = min(MOST_WARPS // warps_across, room, slabs)
             warps = STAGING_WARPS if staged_row_bytes else LEAST_WARPS
             wanted = max(warps // warps_across, ceil(tile.columns * slabs / MOST_HELD))
             even = (n for n in range(wanted, most + 1) if slabs % n == 0)
             return tile._replace(warps_deep=next(even, ceil(slabs / ceil(slabs / most))))
-    snug = [tile for tile in LARGE if is_snug(tile)]
-    left = product.left, product.depth
-    if not _has_whole_fragments(*left) and _start_of_run(*left) is None and is_snug(GATHERING):
-        return GATHERING
-    return next((tile for tile in snug if tile.count(product) >= 0.9 * processors), snug[-1])
+    gathers = is_gathered(product.left, product.depth) and GATHERING.is_snug(product)
+    return GATHERING if gathers else None
 
 
-def _has_whole_fragments(side: Factor, depth: Axes) -> bool:
-    return extent_of(depth[-1]) % RUN == 0 and is_wide_load(side.load, depth[-1], RUN)
-
-
-def _start_of_run(side: Factor, depth: Axes) -> Dim | None:
-    """The position of the first term, if the others follow it with no gap and no guard."""
-    _, position, guards = side.load.attribute
-    start: Dim = position - row_major(depth, [extent_of(axis) for axis in depth])
-    return None if guards or not symbols_of(start).isdisjoint(depth) else start
-
-
-def render(nest: Nest, product: Product, tile: Tile, first: Nest | None = None) -> Rendered:
+def render(nest: Nest, product: Product, tile: Tile, first: Nest | None = None) -> Code:
     """`nest` is the product's own, or a chain in which `first` makes the rows of its left side."""
     out, grid = KernelWriter(nest), tile.grid(product)
-    batch, row_tile, column_tile = out.digits("blockIdx.x", grid)
+    batch, row_tile, column_tile = out.digits(BLOCK, grid)
     row = out.let("row", f"{row_tile} * {tile.height}")
     block = Block(out, product, tile, batch, row, f"{column_tile} * {tile.breadth}")
     is_early = bool(product.right.load.attribute.buffer.constant)
@@ -159,7 +96,6 @@ class Block:
         out, tile, product = self.out, self.tile, self.product
         self.finish.load_inputs()
         sums = out.array("sums", scalar.FLOAT32, 2 * tile.rows, tile.columns, VECTOR)
-        is_bfloat = str(product.left.load.dtype != scalar.FLOAT16).lower()
         steps = (
             out.unrolled(self.steps) if self.held else out.loop("0", out.index(self.steps), 1, 2)
         )
@@ -172,7 +108,7 @@ class Block:
                 right = out.fresh("right")
                 out.line(f"Fragment {right}[{2 * tile.columns}];")
                 self._fetch_right(right, step)
-            out.line(f"add_products<{is_bfloat}>({sums}, {left}, {right});")
+            add_products(out, product, sums, left, right)
         self._finish(sums)
 
     def _fetch_right(self, target: str, step: str) -> None:
@@ -194,30 +130,9 @@ class Block:
             out.bind(self.product.batch, self.batch)
             at = f"{first} + {item} / 2 * {UNIT} + {place}({item} % 2)"
             out.bind(axes, out.clamped(at, span(axes), size))
-            value = self._fragment(side, term)
+            value = fragment(out, side, depth, term, whole)
             is_there = out.below(term, length, whole)
             out.line(f"{target}[{item}] = {is_there} ? ({value}) : Fragment{{}};")
-
-    def _fragment(self, side: Factor, term: str) -> str:
-        """An expression for the present row's or column's terms, from one that exists."""
-        out, depth, (buffer, position, guards) = self.out, self.product.depth, side.load.attribute
-        length = span(depth)
-        if _has_whole_fragments(side, depth):
-            out.bind(depth, term)
-            return out.wide_load(side.load, "load_fragment", "Fragment")
-        if (start := _start_of_run(side, depth)) is not None:
-            offset = f"{out.index(start)} + {term}"
-            if buffer.padded:
-                return f"load_fragment({out.vector_address(buffer, offset)})"
-            return f"load_terms(&{out.element(buffer, offset)}, {out.index(length)} - {term})"
-        terms = out.let("terms", "{}", f"Vector<u16, {RUN}>")
-        with out.unrolled(RUN) as within:
-            at = out.let("at", f"{term} + {within}")
-            out.bind(depth, at)
-            exists = all_of([out.below(at, length, SLAB * self.tile.warps_deep), out.holds(guards)])
-            element = out.element(buffer, out.index(position))
-            out.line(f"{terms}.at[{within}] = {exists} ? {element} : 0;")
-        return f"bitcast<Fragment>({terms})"
 
     def _sum_index(self, turn: str) -> str:
         return f"({turn} * {self.tile.threads} + (int)threadIdx.x) * {self.width}"
@@ -239,7 +154,7 @@ class Block:
 
     def _finish(self, sums: str) -> None:
         out, tile, width = self.out, self.tile, self.width
-        parts = out.array("parts", scalar.FLOAT32, tile.warps_deep, self.quads * 4, shared=True)
+        parts = out.shared("parts", scalar.FLOAT32, tile.warps_deep, self.quads * 4)
         with out.unrolled(2 * tile.rows) as i, out.unrolled(tile.columns) as j:
             band = f"{self.down} * {2 * tile.rows} + {i}"
             unit = f"({band}) * {tile.breadth // UNIT} + {self.across} * {tile.columns} + {j}"

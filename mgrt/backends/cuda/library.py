@@ -13,10 +13,11 @@ import numpy as np
 
 from mgrt._core.cuda import blas
 from mgrt._core.sizes import coefficient, extent_of, substitute
+from mgrt.backends.cuda.code import Code
 from mgrt.backends.cuda.products import Axes, Product, find_product
 from mgrt.backends.cuda.writer import span
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import ENTRY, Nest, Rendered, length_of
+from mgrt.kernel.loops import Nest, Rendered, length_of
 from mgrt.kernel.normal_form import normalize
 from mgrt.kernel.packing import stored_apart
 from mgrt.kernel.scalar import FLOAT32, Buffer, Scalar
@@ -52,11 +53,10 @@ def describe(nest: Nest) -> blas.Matmul | None:
     return matmul if nest.sizes or blas.as_gemm(matmul) else None
 
 
-def offer(generated: Rendered, nest: Nest, matmul: blas.Matmul) -> Rendered:
+def offer(generated: Code, nest: Nest, matmul: blas.Matmul) -> Rendered:
     """A kernel with the library as its alternative, whose workspace it is given too."""
-    source = generated.source.replace(f"{ENTRY}(", f"{ENTRY}(u8* workspace, ")
-    library = matmul, nest.sizes
-    return generated._replace(source=source, workspace=matmul.workspace_bytes, library=library)
+    kernel = generated._replace(parameters=("u8* workspace", *generated.parameters)).as_kernel()
+    return kernel._replace(workspace=matmul.workspace_bytes, library=(matmul, nest.sizes))
 
 
 def isolate(nest: Nest) -> list[Nest] | None:
@@ -84,7 +84,7 @@ def isolate(nest: Nest) -> list[Nest] | None:
     outer, inner = sorted((product.rows, product.columns), key=lambda axes: nest.axes[-1] in axes)
     for value in (scalar.cast(total, dtype), total):
         first, load = stored_apart(nest, (*product.batch, *outer, *inner), value)
-        first, rest = normalize(first), _replaced(nest, value, load)
+        first, rest = normalize(first), nest.replacing(value, load)
         if not rest.reductions and describe(first):
             return [*before, first, normalize(rest)]
     return None
@@ -144,8 +144,4 @@ def _gathered(product: Product) -> tuple[Nest, Nest, Scalar]:
     axes = (*product.batch, *product.rows, *product.depth)
     gather, load = stored_apart(product.nest, axes, product.left.load)
     total = scalar.reduce("sum", product.depth, scalar.widen(load) * product.right.value)
-    return normalize(gather), _replaced(product.nest, product.sum, total), total
-
-
-def _replaced(nest: Nest, old: Scalar, new: Scalar) -> Nest:
-    return nest.replacing(old, new)
+    return normalize(gather), product.nest.replacing(product.sum, total), total

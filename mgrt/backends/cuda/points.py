@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from mgrt._core.sizes import ceil_div, extent_of
+from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.writer import VECTOR, KernelWriter, is_wide, is_wide_load, span
-from mgrt.kernel import Dim
-from mgrt.kernel.chains import Chain
-from mgrt.kernel.loops import Nest, Rendered, length_of
-from mgrt.kernel.procedures import statements
+from mgrt.kernel.loops import Nest
 
 THREADS = 128
 RESIDENT_THREADS = 2048  # on a multiprocessor
@@ -15,7 +13,7 @@ MANY_WINDOWS = 1024  # on a multiprocessor; with more, a thread takes four
 MOST_REPEATED = 128  # operations; a longer body is not waiting for memory
 
 
-def render(nest: Nest, processors: int) -> Rendered:
+def render(nest: Nest, processors: int) -> Code:
     points = span(nest.axes)
     least = processors * (MANY_WINDOWS if nest.reductions else RESIDENT_THREADS)
     if len(nest.nodes) > MOST_REPEATED or (isinstance(points, int) and points < least):
@@ -24,27 +22,6 @@ def render(nest: Nest, processors: int) -> Rendered:
         is_worth_it = isinstance(points, int) and _is_all_wide(nest)
         return _wide(nest) if is_worth_it else _spread(nest, 1)
     return _wide(nest) if _is_all_wide(nest) else _spread(nest, VECTOR)
-
-
-def is_small(nest: Nest, processors: int) -> bool:
-    """Whether a nest is elementwise work that does not fill the device."""
-    is_plain = not nest.reductions and statements(nest) is None
-    return is_plain and length_of(*nest.axes) < processors * RESIDENT_THREADS
-
-
-def side_by_side(chain: Chain) -> Rendered:
-    """Small stages that do not depend on one another, each in blocks of its own."""
-    out = KernelWriter(chain)
-    out.await_inputs()
-    blocks: Dim = 0
-    for stage in chain.stages:
-        points, start = span(stage.axes), out.index(blocks)
-        point = out.let("point", f"((Index)blockIdx.x - {start}) * {THREADS} + (int)threadIdx.x")
-        with out.when(f"{point} >= 0", f"{point} < {out.index(points)}"):
-            out.bind(stage.axes, point)
-            out.store_point(stage.stores)
-        blocks += ceil_div(points, THREADS)
-    return out.finish(blocks, THREADS)
 
 
 def _is_all_wide(nest: Nest) -> bool:
@@ -57,11 +34,11 @@ def _is_all_wide(nest: Nest) -> bool:
     )
 
 
-def _spread(nest: Nest, repeats: int) -> Rendered:
+def _spread(nest: Nest, repeats: int) -> Code:
     """A thread's points lie a block apart, so that a warp's accesses are contiguous."""
     out, points, per_block = KernelWriter(nest), span(nest.axes), THREADS * repeats
     out.await_inputs()
-    first = out.let("first", f"(Index)blockIdx.x * {per_block} + threadIdx.x")
+    first = out.let("first", f"(Index){BLOCK} * {per_block} + threadIdx.x")
     with out.when(out.below(first, points, THREADS)):
         if repeats == 1:
             out.bind(nest.axes, first)
@@ -89,11 +66,11 @@ def _repeat(out: KernelWriter, first: str, repeats: int) -> None:
                 out.store(store, f"{result}[{turn}]")
 
 
-def _wide(nest: Nest) -> Rendered:
+def _wide(nest: Nest) -> Code:
     """A thread's points are neighbours, and it moves them in single accesses."""
     out, points, per_block = KernelWriter(nest), span(nest.axes), THREADS * VECTOR
     out.await_inputs()
-    first = out.let("first", f"(Index)blockIdx.x * {per_block} + threadIdx.x * {VECTOR}")
+    first = out.let("first", f"(Index){BLOCK} * {per_block} + threadIdx.x * {VECTOR}")
     with out.when(out.below(first, points, per_block)):
         out.bind(nest.axes, first)
         out.store_points(nest.stores, nest.axes, VECTOR, {})

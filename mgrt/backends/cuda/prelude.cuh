@@ -173,6 +173,12 @@ DEVICE int fragment_column(int which) {
     return threadIdx.x % 32 / 8 * 4 + which * 2 + threadIdx.x / 4 % 2;
 }
 
+// Where a run of 8 terms of one of SIDE items lies in shared memory. Odd slabs swap neighbouring
+// items, so that the eight lanes of an access are on different banks, across items or along one.
+template <int SIDE> DEVICE Fragment* staged_fragment(u16* stage, int item, int run) {
+    return as_aligned<Fragment>(stage) + (run / 4 * SIDE + (item ^ run / 4)) * 4 + run % 4;
+}
+
 template <bool BFLOAT, int ROWS, int COLUMNS>
 DEVICE void add_products(
     float (&sums)[ROWS][COLUMNS][4],

@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mgrt._core.sizes import ceil_div
+from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.expressions import value_type
 from mgrt.backends.cuda.writer import KernelWriter, span
-from mgrt.kernel.loops import Nest, Rendered
+from mgrt.kernel.loops import Nest
 from mgrt.kernel.scalar import Scalar
 
 THREADS = 64  # the smallest block with which a multiprocessor can be full
 
 
-def render(nest: Nest, statements: Sequence[Scalar]) -> Rendered:
+def render(nest: Nest, statements: Sequence[Scalar]) -> Code:
     out, points = KernelWriter(nest), span(nest.axes)
     out.await_inputs()
-    point = out.let("point", f"(Index)blockIdx.x * {THREADS} + threadIdx.x")
+    point = out.let("point", f"(Index){BLOCK} * {THREADS} + threadIdx.x")
     with out.when(out.below(point, points, THREADS)):
         out.bind(nest.axes, point)
         _write(out, statements)

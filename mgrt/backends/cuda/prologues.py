@@ -8,29 +8,31 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from mgrt.backends.cuda import skinny, tensor_cores, tiled
+from mgrt.backends.cuda import fragments, half_skinny, skinny, tiled
+from mgrt.backends.cuda.code import Code
 from mgrt.backends.cuda.products import Product, find_product
 from mgrt.backends.cuda.staging import lanes_for, made_rows, reads_by_row
 from mgrt.backends.cuda.writer import SHARED_BYTES, span
 from mgrt.kernel.chains import Chain
-from mgrt.kernel.loops import Nest, Rendered, length_of
+from mgrt.kernel.loops import Nest, length_of
 
 MOST_ELEMENTS = 32  # that a thread makes
 MOST_OPERATIONS = 1536  # that it does for them
 
 
-def plan(chain: Chain, processors: int, has_tensor_cores: bool) -> Callable[[], Rendered] | None:
+def plan(chain: Chain, processors: int, has_tensor_cores: bool) -> Callable[[], Code] | None:
     first, last = chain.stages
     product = find_product(last)
     if product is None or not _makes_left_rows(first, product):
         return None
     length = length_of(*product.depth)
     row_bytes = length * first.stores[0].buffer.dtype.itemsize
-    if has_tensor_cores and tensor_cores.suits(product):
-        tile = tensor_cores.choose(product, processors, row_bytes)
+    if has_tensor_cores and fragments.suits(product):
+        if (tile := half_skinny.choose(product, processors, row_bytes)) is None:
+            return None
         height, threads, used = tile.height, tile.threads, tile.shared_bytes
         is_possible = tile.count(product) <= processors
-        render = partial(tensor_cores.render, chain, product, tile, first)
+        render = partial(half_skinny.render, chain, product, tile, first)
     elif skinny.suits(product) and not tiled.fills(product, processors):
         shape = skinny.choose(product, processors)
         height, threads, used = shape.height, shape.threads, shape.threads * 8

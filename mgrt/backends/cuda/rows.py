@@ -10,11 +10,12 @@ from math import ceil, inf
 from typing import NamedTuple
 
 from mgrt._core.sizes import Expr, ceil_div
+from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.expressions import all_of
 from mgrt.backends.cuda.finishing import Finish
 from mgrt.backends.cuda.writer import WARP, KernelWriter, span, vector_width
 from mgrt.kernel import scalar
-from mgrt.kernel.loops import Nest, Rendered, power_of_two, stride, typical
+from mgrt.kernel.loops import Nest, power_of_two, stride, typical
 from mgrt.kernel.scalar import Scalar
 
 SMALLEST_BLOCK, LARGEST_BLOCK = 128, 1024
@@ -34,6 +35,11 @@ class Plan(NamedTuple):
     @property
     def group(self) -> int:
         return self.lanes * self.abreast
+
+    def widened(self, threads: int) -> Plan:
+        """A group of several warps has a barrier, and so must be all of a block this large."""
+        is_part = WARP < self.group < threads
+        return self._replace(lanes=power_of_two(threads) // self.abreast) if is_part else self
 
 
 def row_axes(nest: Nest) -> tuple[Expr, ...]:
@@ -88,13 +94,13 @@ def _step(reduction: Scalar, axis: Expr) -> float:
     return stride(widest.attribute.position, axis) or inf
 
 
-def render(kernel: Nest, nest: Nest, plan: Plan) -> Rendered:
+def render(kernel: Nest, nest: Nest, plan: Plan) -> Code:
     """`kernel` gives the arguments: it is the nest itself, or a chain that does the same."""
     out = KernelWriter(kernel)
     threads = max(plan.group, SMALLEST_BLOCK) if plan.group <= WARP else plan.group
     rows, per_block = span(plan.axes), threads // plan.lanes
     within = f"threadIdx.x / {plan.group} * {plan.abreast} + threadIdx.x % {plan.abreast}"
-    row = out.let("row", f"(Index)blockIdx.x * {per_block} + {within}")
+    row = out.let("row", f"(Index){BLOCK} * {per_block} + {within}")
     work = Row(out, nest, plan, out.clamped(row, rows, per_block), out.below(row, rows, per_block))
     out.await_inputs()
     work.run()
@@ -132,8 +138,7 @@ class Row:
                 totals |= {node: out.identity(node) for node in wave}
                 for node in wave:
                     out.accumulate(node, totals[node], self.lane, plan.lanes)
-                for node in wave:
-                    _combine_lanes(out, node, totals[node], plan)
+                _combine_lanes(out, {node: totals[node] for node in wave}, plan)
                 out.known.update(totals)
             # What else depends on the row alone is computed once as well.
             values = (store.value for store in self.nest.stores)
@@ -155,31 +160,34 @@ def _waves(reductions: list[Scalar]) -> list[list[Scalar]]:
     return waves
 
 
-def _combine_lanes(out: KernelWriter, node: Scalar, total: str, plan: Plan) -> None:
-    """Give every lane of a row the whole reduction in `total`."""
-    kind = node.attribute.kind
+def _combine_lanes(out: KernelWriter, totals: dict[Scalar, str], plan: Plan) -> None:
+    """Give every lane of a row the whole of some reductions, which share one barrier."""
+
+    def combine(node: Scalar, term: str) -> None:
+        out.combine(node.attribute.kind, totals[node], out.opaque(term, node.dtype))
 
     def across_warp(lanes: int) -> None:
         for level in range(lanes.bit_length() - 1):
-            other = out.opaque(f"shuffle({total}, {plan.abreast << level})", node.dtype)
-            out.combine(kind, total, other)
+            for node, total in totals.items():
+                combine(node, f"shuffle({total}, {plan.abreast << level})")
 
     lanes_in_warp = min(plan.group, WARP) // plan.abreast
     across_warp(lanes_in_warp)
     warps = plan.group // WARP
     if warps <= 1:
         return
-    partials = out.array("partials", node.dtype, warps * plan.abreast, shared=True)
+    partials = {node: out.shared("partials", node.dtype, warps * plan.abreast) for node in totals}
     with out.when(f"threadIdx.x % {WARP} < {plan.abreast}"):
         slot = f"threadIdx.x / {WARP} * {plan.abreast} + threadIdx.x % {WARP}"
-        out.line(f"{partials}[{slot}] = {total};")
+        for node, total in totals.items():
+            out.line(f"{partials[node]}[{slot}] = {total};")
     out.line("__syncthreads();")
     # Each warp combines the partial results for itself, so no second barrier is needed.
     at_once = min(warps, lanes_in_warp)
     first = f"threadIdx.x % {at_once * plan.abreast}"
-    out.line(f"{total} = {partials}[{first}];")
-    if warps > at_once:
-        with out.unrolled(warps // at_once - 1) as turn:
-            slot = f"({turn} + 1) * {WARP} + {first}"
-            out.combine(kind, total, out.opaque(f"{partials}[{slot}]", node.dtype))
+    for node, total in totals.items():
+        out.line(f"{total} = {partials[node]}[{first}];")
+        if warps > at_once:
+            with out.unrolled(warps // at_once - 1) as turn:
+                combine(node, f"{partials[node]}[({turn} + 1) * {WARP} + {first}]")
     across_warp(at_once)

@@ -6,16 +6,19 @@ in flight at once. Constant weights are in registers before the kernel waits for
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import ceil
 from typing import NamedTuple
 
 from mgrt._core.sizes import ceil_div, extent_of
+from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.expressions import all_of, value_type
 from mgrt.backends.cuda.products import Axes, Factor, Product
 from mgrt.backends.cuda.staging import Prologue
-from mgrt.backends.cuda.writer import VECTOR, WARP, KernelWriter, span
+from mgrt.backends.cuda.writer import VECTOR, WARP, KernelWriter, is_wide_load, span
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Rendered, power_of_two, typical
+from mgrt.kernel.loops import Nest, power_of_two, typical
 
 WARPS = 8  # in a block
 TILES = ((1, 1), (1, 2), (2, 2), (2, 4), (4, 4), (4, 8))
@@ -109,14 +112,14 @@ def keeps_rows_together(product: Product, shape: Shape, processors: int) -> bool
     return across * paired % shape.groups == 0 and blocks <= 2 * processors and shape.passes == 1
 
 
-def render(nest: Nest, product: Product, shape: Shape, first: Nest | None = None) -> Rendered:
+def render(nest: Nest, product: Product, shape: Shape, first: Nest | None = None) -> Code:
     """`nest` is the product's own, or a chain in which `first` makes the rows of its left side."""
     out, grid, paired = KernelWriter(nest), shape.grid(product), shape.paired
     rows, columns = span(product.rows), span(product.columns)
     groups, per_block = grid[0] * grid[1] * grid[2] * paired, shape.groups
 
     lane = out.let("lane", f"threadIdx.x % {shape.lanes}")
-    group = out.let("group", f"(Index)blockIdx.x * {per_block} + threadIdx.x / {shape.lanes}")
+    group = out.let("group", f"(Index){BLOCK} * {per_block} + threadIdx.x / {shape.lanes}")
     # Whatever lies past an edge repeats the last item, and stores nothing.
     batch, pair, column_tile, in_pair = out.digits(out.clamped(group, groups, per_block), grid)
     first_row = out.let("row", f"{pair} * {shape.height} + {in_pair} * {shape.rows}", "Index")
@@ -142,9 +145,15 @@ def render(nest: Nest, product: Product, shape: Shape, first: Nest | None = None
 
     def fetch(side: Factor, axes: Axes, first: str, count: int, multiple: int) -> str:
         terms = out.array("terms", product.sum.dtype, shape.steps * shape.width, count)
-        with out.unrolled(count) as item:
-            out.bind(axes, out.clamped(f"{first} + {item}", span(axes), multiple))
-            _fetch_terms(out, product, shape, side, lane, f"{terms}[{{}}][{item}]")
+        run = _run_of_items(side, axes, count)
+        with out.unrolled(count // run) as turn:
+            item = f"{turn} * {run}"
+            out.bind(axes, out.clamped(f"{first} + {item}", span(axes), multiple, run))
+            with (
+                _lanes_terms(out, product, shape, side, lane) as term,
+                out.across_vector(axes, [side.value], run) as within,
+            ):
+                out.line(f"{terms}[{term}][{item} + {within}] = {out.value(side.value)};")
         return terms
 
     early = bool(product.right.load.attribute.buffer.constant)
@@ -158,7 +167,7 @@ def render(nest: Nest, product: Product, shape: Shape, first: Nest | None = None
     if early:
         out.await_inputs()
     if prologue:
-        prologue.run(is_keeper=f"blockIdx.x % {out.index(grid[2] * paired // per_block)} == 0")
+        prologue.run(is_keeper=f"{BLOCK} % {out.index(grid[2] * paired // per_block)} == 0")
     with out.loop("0", str(shape.passes)) if shape.passes > 1 else out.block(""):
         left = fetch(product.left, product.rows, first_row, shape.rows, shape.height)
         if shape.kept == 1:
@@ -180,17 +189,26 @@ def render(nest: Nest, product: Product, shape: Shape, first: Nest | None = None
     return out.finish(ceil_div(groups, per_block), shape.threads)
 
 
-def _fetch_terms(
-    out: KernelWriter, product: Product, shape: Shape, side: Factor, lane: str, target: str
-) -> None:
-    """Load a lane's share of one row or column into `target.format(term)`."""
+def _run_of_items(side: Factor, axes: Axes, count: int) -> int:
+    """How many of a tile's rows or columns one load brings, where they are neighbours in memory.
+
+    Each lane is then on a cache line of its own, and a load takes a turn of the cache for each.
+    """
+    runs = (n for n in (VECTOR, 2) if n <= count and extent_of(axes[-1]) % n == 0)
+    return next((n for n in runs if is_wide_load(side.load, axes[-1], n)), 1)
+
+
+@contextmanager
+def _lanes_terms(
+    out: KernelWriter, product: Product, shape: Shape, side: Factor, lane: str
+) -> Iterator[str]:
+    """Each of a lane's terms, by its number."""
     with out.unrolled(shape.steps) as step:
         position = out.let("at", f"({step} * {shape.lanes} + {lane}) * {shape.width}")
         with out.when(out.below(position, span(product.depth), shape.lanes * shape.width)):
             out.bind(product.depth, position)
             with out.across_vector(product.depth, [side.value], shape.width) as within:
-                term = f"{step} * {shape.width} + {within}"
-                out.line(f"{target.format(term)} = {out.value(side.value)};")
+                yield f"{step} * {shape.width} + {within}"
 
 
 def _prefetch_epilogue(
@@ -221,7 +239,7 @@ def _multiply(
         out.line(f"add_outer_product({sums}, {left}[{term}], {right}[{term}]);")
     out.line(f"scatter_sums<{shape.lanes_in_warp}, {shape.outputs}>({sums});")
     if shape.lanes > WARP:
-        partials = out.array("partials", dtype, WARPS * WARP, shared=True)
+        partials = out.shared("partials", dtype, WARPS * WARP)
         out.line(f"{partials}[threadIdx.x] = {sums}[0];")
         out.line("__syncthreads();")
         with out.when(f"{lane} < {WARP}"), out.unrolled(shape.lanes // WARP - 1) as warp:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from mgrt._core.sizes import Expr, extent_of, is_axis, symbols_of
 from mgrt.backends.cuda import rows
-from mgrt.backends.cuda.expressions import all_of, memory_type
+from mgrt.backends.cuda.expressions import all_of
 from mgrt.backends.cuda.products import Axes, Product
 from mgrt.backends.cuda.writer import WARP, KernelWriter, span
 from mgrt.kernel import Dim
@@ -55,9 +55,7 @@ class Stretch:
 
     def hold(self, buffer: Buffer, length: int) -> None:
         """From now on the buffer is its rows in shared memory."""
-        out, array = self.out, self.out.fresh("staged")
-        ctype = memory_type(buffer.dtype)
-        out.line(f"alignas(16) __shared__ {ctype} {array}[{self.height * length}];")
+        out, array = self.out, self.out.shared("staged", buffer.dtype, self.height * length)
         out.staged[buffer] = array, out.let("start", f"({self.before} + {self.row}) * {length}")
 
     def keep(self, buffer: Buffer, length: int, threads: int) -> None:

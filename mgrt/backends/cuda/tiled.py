@@ -9,11 +9,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from mgrt._core.sizes import ceil_div, extent_of
+from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.expressions import all_of
 from mgrt.backends.cuda.finishing import Finish
 from mgrt.backends.cuda.products import Axes, Factor, Product
 from mgrt.backends.cuda.writer import VECTOR, KernelWriter, is_wide_load, span
-from mgrt.kernel.loops import Rendered, typical
+from mgrt.kernel.loops import typical
 
 THREADS = 256
 SLAB = 16
@@ -73,7 +74,7 @@ class _Side:
         dtype = product.sum.dtype
         self.fetched = out.array("fetched", dtype, self.turns, self.width)
         # The padding spreads a column over the banks, and keeps the rows aligned.
-        self.slabs = out.array("slabs", dtype, 2, SLAB, size + VECTOR, shared=True)
+        self.slabs = out.shared("slabs", dtype, 2, SLAB, size + VECTOR)
 
     def _place(self, turn: str) -> tuple[str, str]:
         """The first term and the first item that a thread moves."""
@@ -115,11 +116,11 @@ class _Side:
         return items
 
 
-def render(product: Product, processors: int) -> Rendered:
+def render(product: Product, processors: int) -> Code:
     out, tile = KernelWriter(product.nest), _choose(product, processors)
     rows, columns, depth = span(product.rows), span(product.columns), span(product.depth)
     grid = [span(product.batch), ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)]
-    batch, row_tile, column_tile = out.digits("blockIdx.x", grid)
+    batch, row_tile, column_tile = out.digits(BLOCK, grid)
     first_row = out.let("row", f"{row_tile} * {tile.rows}")
     first_column = out.let("column", f"{column_tile} * {tile.columns}")
     across = tile.columns // tile.thread_columns
@@ -167,12 +168,5 @@ def render(product: Product, processors: int) -> Rendered:
         return all_of([out.below(row, rows, tile.rows), out.below(column, columns, tile.columns)])
 
     finish = Finish(out, product.nest.stores, product.columns, width, outputs // width, move)
-    finish.load_inputs()
-    if not finish.is_unrolled:
-        # An array that a loop indexes lives in memory, so it must not be the one that accumulates.
-        finished = out.array("finished", product.sum.dtype, outputs)
-        out.line(f"move_sums({finished}, {totals});")
-        totals = finished
-    with finish.turns() as turn:
-        finish.store(turn, {product.sum: f"({totals} + {turn} * {width})"})
+    finish.store_sums(product.sum, lambda step: f"{totals}[{step}]")
     return out.finish(grid[0] * grid[1] * grid[2], THREADS)

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
+from math import prod
 
 import numpy as np
 
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, symbols_of
 from mgrt.backends.cuda import expressions
+from mgrt.backends.cuda.code import Code
 from mgrt.backends.cuda.expressions import all_of, memory_type, value_type
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.chains import stages_of
-from mgrt.kernel.loops import ENTRY, Nest, Rendered, Store, typical
+from mgrt.kernel.loops import ENTRY, Nest, Store, typical
 from mgrt.kernel.scalar import Buffer, ReductionKind, Scalar
 
 WARP = 32
@@ -67,6 +69,7 @@ class KernelWriter:
         self._depth = 1
         self._numbers = count()
         self._awaited = False
+        self._shared_bytes = 0
         self._functions: dict[Scalar, tuple[str, str]] = {}  # the name and source of each body
         self._names: dict[Expr, str] = {size: f"size{n}" for n, size in enumerate(nest.sizes)}
         self.known: dict[Scalar, str] = {}  # the values that have a name in the current scope
@@ -86,11 +89,17 @@ class KernelWriter:
         self.line(f"{ctype} {name} = {text};")
         return name
 
-    def array(self, hint: str, dtype: np.dtype, *extents: int, shared: bool = False) -> str:
-        """An array of zeros in registers, or an uninitialised one in shared memory."""
+    def array(self, hint: str, dtype: np.dtype, *extents: int) -> str:
+        """An array of zeros in registers."""
         name = self.fresh(hint)
-        declaration = f"{value_type(dtype)} {name}{''.join(f'[{n}]' for n in extents)}"
-        self.line(f"alignas(16) __shared__ {declaration};" if shared else f"{declaration} = {{}};")
+        self.line(f"{value_type(dtype)} {name}{_bounds(extents)} = {{}};")
+        return name
+
+    def shared(self, hint: str, dtype: np.dtype, *extents: int) -> str:
+        """An uninitialised array in shared memory."""
+        name = self.fresh(hint)
+        self.line(f"alignas(16) __shared__ {memory_type(dtype)} {name}{_bounds(extents)};")
+        self._shared_bytes += ceil_div(prod(extents) * dtype.itemsize, 16) * 16
         return name
 
     @contextmanager
@@ -151,15 +160,13 @@ class KernelWriter:
         if self.nest.predicate is not None:
             self.line(f"if (!{self.value(scalar.load(self.nest.predicate, 0))}) return;")
 
-    def finish(self, blocks: Dim, threads: int) -> Rendered:
+    def finish(self, blocks: Dim, threads: int) -> Code:
         assert self._awaited
         parameters = [self._parameter(*numbered) for numbered in enumerate(self.nest.buffers)]
         parameters += [f"i64 {self._names[size]}" for size in self.nest.sizes]
-        # Without the second bound, the compiler saves registers by delaying loads.
-        header = f"__global__ void __launch_bounds__({threads}, 1) {ENTRY}({', '.join(parameters)})"
-        lines = [source for _, source in self._functions.values()]
-        lines += [f'extern "C" {header} {{', f"    using Index = {self._index_type()};"]
-        return Rendered("\n".join([*lines, *self._lines, "}\n"]), blocks, threads)
+        functions = "".join(f"{source}\n" for _, source in self._functions.values())
+        body = "\n".join([f"    using Index = {self._index_type()};", *self._lines, ""])
+        return Code(functions, tuple(parameters), body, blocks, threads, self._shared_bytes)
 
     # Indices
 
@@ -208,9 +215,13 @@ class KernelWriter:
         ctype = "i64" if buffer.immediate else f"{memory_type(buffer.dtype)}*"
         return f"{ctype} {_buffer_name(number, buffer)}"
 
+    def parameter_for(self, buffer: Buffer) -> str:
+        """Only to pass on to a function that does its own waiting."""
+        return _buffer_name(self.nest.buffers.index(buffer), buffer)
+
     def _buffer(self, buffer: Buffer) -> str:
         assert self._awaited or buffer.constant, "only constants may be read before the wait"
-        return _buffer_name(self.nest.buffers.index(buffer), buffer)
+        return self.parameter_for(buffer)
 
     def element(self, buffer: Buffer, offset: str) -> str:
         if buffer in self.staged:
@@ -418,6 +429,10 @@ def cost(nodes: Sequence[Scalar]) -> int:
 
 def _unroll(body_cost: int) -> int:
     return 8 if body_cost <= 8 else 4 if 4 * body_cost <= MOST_UNROLLED else 1
+
+
+def _bounds(extents: Sequence[int]) -> str:
+    return "".join(f"[{extent}]" for extent in extents)
 
 
 def _guarded(access: str, condition: str, zero: str) -> str:
