@@ -9,7 +9,7 @@ from bench.peers import onnxruntime_model
 
 def parse(text, opset=18, **weights):
     """`text` is a graph without its name: (inputs) => (outputs) {nodes}."""
-    header = f'<ir_version: 8, opset_import: ["" : {opset}, "custom" : 1]>'
+    header = f'<ir_version: 8, opset_import: ["" : {opset}, "com.microsoft" : 1, "custom" : 1]>'
     model = onnx.parser.parse_model(f"{header} main {text}")
     for name, value in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))

@@ -10,9 +10,11 @@ import pytest
 from onnx_models import assert_same, floats, parse, run_reference
 
 import mgrt
+from mgrt._core.graph import primitives
 from mgrt.onnx.attributes import attribute_type
 from mgrt.onnx.files import read_model
 from mgrt.onnx.registry import converters_of
+from mgrt.ops.custom.operators import defined
 
 WEIGHTS = floats(4, 3)
 
@@ -59,6 +61,31 @@ def test_untidy_declarations_are_tolerated():
     executable = mgrt.load(model)
     assert_is_dense(executable)
     assert executable(**{"serving/input:0": floats(5, 4)})[0].shape == (5, 3)
+
+
+def test_nodes_may_be_out_of_order_but_not_in_a_cycle():
+    branch = "b () => (t) {t = Neg(u) u = Mul(p, x)}"
+    nodes = f"y = If(c) <then_branch = {branch}, else_branch = {branch}> p = Add(x, q) q = Abs(x)"
+    x = floats(3)
+    results = mgrt.load(parse(f"(float[3] x, bool c) => (y) {{{nodes}}}"))(x, True)
+    assert_same(results, [-(x + abs(x)) * x])
+    with pytest.raises(mgrt.ModelError, match="reads 'p', which nothing before it defines"):
+        mgrt.load(parse("(float[3] x) => (y) {y = Add(x, p) p = Neg(y)}"))
+
+
+def test_a_value_is_exposed_by_its_bare_name():
+    model, x = dense(), floats(2, 4)
+    model.graph.output.extend([onnx.ValueInfoProto(name="p")])
+    session = mgrt.onnx.InferenceSession(model)
+    assert_same(session.run(["p"], {"x": x}), [x @ WEIGHTS])
+    assert tuple(session.executable.outputs[1]) == ("p", np.float32, None)
+
+
+def test_a_users_operator_is_not_taken_for_the_standard_one_of_its_name(request):
+    mgrt.define_host_op(np.square, "float32[n] -> float32[n]", name="e", onnx_name="custom::Exp")
+    request.addfinalizer(lambda: (primitives.pop("e"), defined.pop("e")))
+    model = parse("(float[2] x) => (y) {e = custom.Exp(x) s = ReduceSum(e) y = Log(s)}")
+    assert_same(mgrt.load(model)(np.float32([3, 4])), [np.log(np.float32([25]))])
 
 
 def test_one_size_name_may_stand_for_different_sizes():
@@ -238,7 +265,7 @@ def test_a_folder_is_no_model(tmp_path):
 def test_every_truncation_is_refused():
     content = dense().SerializeToString()
     # After the first of its opsets, a model is whole.
-    for length in range(content.rindex(b"custom") - 4):
+    for length in range(content.rindex(b"com.microsoft") - 4):
         with pytest.raises(mgrt.ModelError, match=r"empty|truncated"):
             mgrt.load(content[:length])
 
@@ -255,6 +282,9 @@ def test_every_truncation_is_refused():
         ("y = Softmax<axis=0, axis=1>(x)", "'axis' is given twice"),
         ("y = Conv<bias=1.0>(x, x)", "'bias' must be an input"),
         ("y = Split<output_count=1>(x)", "'output_count' is not supported"),
+        ("y = LSTM<axis=1>(x, x, x)", "'axis' is not supported"),
+        ('y = GRU<direction="up">(x, x, x)', "direction='up' is not supported"),
+        ("y = RandomUniformLike<mean=1.0>(x)", "'mean' is not supported"),
     ],
 )
 def test_attributes_are_checked_at_load(nodes, message):
@@ -265,10 +295,12 @@ def test_attributes_are_checked_at_load(nodes, message):
 def test_the_types_of_attributes_are_those_of_the_schemas():
     newest = onnx.defs.onnx_opset_version()
     for operator in {each.name for each in onnx.defs.get_all_schemas() if not each.domain}:
-        for opset in (n for each in converters_of(operator) for n in each.opsets if n <= newest):
-            if onnx.defs.has(operator, opset):
-                for name, formal in onnx.defs.get_schema(operator, opset).attributes.items():
-                    assert attribute_type(operator, name) == formal.type.value, (operator, name)
+        for converter in converters_of(operator):
+            opsets = (n for n in converter.opsets if n <= newest and onnx.defs.has(operator, n))
+            for schema in (onnx.defs.get_schema(operator, opset) for opset in opsets):
+                for name, formal in schema.attributes.items():
+                    wanted = attribute_type(converter.annotations.get(name))
+                    assert wanted == formal.type.value, (operator, name)
 
 
 @pytest.mark.parametrize(

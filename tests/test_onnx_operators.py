@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 from onnx_models import assert_same, floats, parse, run_reference
 
 import mgrt
@@ -36,6 +37,28 @@ CASES = [
     case("softmax-11", "y = Softmax<axis=1>(x)", (2, 3, 4), 11),
     case("softmax-13", "y = Softmax<axis=1>(x)", (2, 3, 4), 13),
     case("squeeze-11", "u = Unsqueeze<axes=[-1, 0]>(x) y = Squeeze(u)", (1, 3, 4), 11),
+    case("squeeze-no-axes", "y = Squeeze<axes: ints = []>(x)", (1, 3, 4), 11),
+    case("sum-7", "y = Sum(x, x, x)", (2, 3), 7),
+    case("batch-norm-7", "y = BatchNormalization<spatial=1>(x, k, k, k, k)", IMAGE, 7, k=f32(1, 2)),
+    case("batch-norm-vector", "y = BatchNormalization(x, k, k, k, k)", (4,), k=f32(2)),
+    case("layer-norm-12", "y = LayerNormalization<axis=1>(x, k)", (2, 3), 12, k=f32(2)),
+    case("blank-auto-pad", 'y = MaxPool<auto_pad="", kernel_shape=[2], pads=[1, 0]>(x)', (1, 2, 5)),
+    case("quantize-nothing", "q, y, z = DynamicQuantizeLinear(x)", (0, 3)),
+    case(
+        "mean-of-large-halves",
+        "b = Mul(x, zero) s = Add(b, k) h = Cast<to=10>(s) m = Mean(h, h) y = Cast<to=1>(m)",
+        (3,),
+        zero=f32(0),
+        k=f32(6e4),
+    ),
+    case(
+        "rnn-empty-sequence",
+        "t = Transpose(x) s, y = RNN<hidden_size=2>(t, w, r, , n, r)",
+        (4, 2, 3),
+        w=floats(1, 2, 4),
+        r=floats(1, 2, 2),
+        n=np.int32([0, 2]),
+    ),
     case("split-11", "a, b = Split<axis=0, split=[1, 2]>(x) y = Mul(a, b)", (3, 4), 11),
     case("split-uneven", "a, b, y = Split<axis=0, num_outputs=3>(x)", (5, 4)),
     case("reduce-11", "y = ReduceSum<axes=[-1, 0], keepdims=0>(x)", (2, 3, 4), 11),
@@ -153,6 +176,13 @@ def test_integer_division_rounds_towards_zero(folded):
     else:
         results = mgrt.load(parse(f"(int64[5] a, int64[5] b) => {nodes}"))(a, b)
     assert_same(results, [np.array([-3, -3, 3, 3, -2]), a % b, np.fmod(a, b)])
+
+
+def test_interpolated_integers_are_rounded_and_saturated():
+    """As in the reference implementation. ONNX Runtime truncates some."""
+    model = parse('(uint8[4] x) => (y) {y = Resize<mode="cubic">(x, , s)}', s=f32(2))
+    x = np.uint8([0, 255, 255, 3])
+    assert_same(mgrt.load(model)(x), ReferenceEvaluator(model).run(None, {"x": x}))
 
 
 def test_folded_integers_wrap():

@@ -9,12 +9,13 @@ from pathlib import Path
 import onnx
 
 from mgrt.onnx.converters import FAMILIES
+from mgrt.onnx.converters.microsoft import DOMAIN
 from mgrt.onnx.functions import is_expanded
-from mgrt.onnx.registry import NEWEST_OPSET, converters_of
+from mgrt.onnx.registry import NEWEST_OPSET, converters_of, registered
 
 PAGE = Path(__file__).parent.parent / "docs" / "onnx.md"
 TABLE = re.compile(r"^\| family \| operators \|\n(?:\|.*\n)*", re.MULTILINE)
-OLDEST_OPSET = 9
+OLDEST_OPSET = 7
 EXPANDED, REFUSED = "expanded from the schema", "**not supported**"
 
 
@@ -24,7 +25,8 @@ def table() -> str:
     for schema in onnx.defs.get_all_schemas_with_history():
         if schema.domain in ("", "ai.onnx.preview") and not schema.deprecated:
             history[schema.name].append(schema)
-    rows: dict[str, list[str]] = {family: [] for family in (*FAMILIES, EXPANDED, REFUSED)}
+    standard = [family for family in FAMILIES if not family.startswith("microsoft.")]
+    rows: dict[str, list[str]] = {family: [] for family in (*standard, EXPANDED, REFUSED)}
     for name, schemas in sorted(history.items()):
         schemas.sort(key=lambda schema: schema.since_version)
         converters, entry = converters_of(name), f"`{name}`"
@@ -40,6 +42,8 @@ def table() -> str:
         else:
             family = EXPANDED if is_expanded(schemas[-1]) else REFUSED
         rows[family].append(entry)
+    others = sorted(name.removeprefix(f"{DOMAIN}::") for name in registered() - history.keys())
+    rows[f"ONNX Runtime's (`{DOMAIN}`)"] = [f"`{name}`" for name in others]
     lines = [f"| {family} | {' '.join(entries)} |\n" for family, entries in rows.items()]
     return "".join(["| family | operators |\n|---|---|\n", *lines])
 

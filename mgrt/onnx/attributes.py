@@ -1,54 +1,53 @@
-"""A node's attributes as Python values, checked against the types that ONNX gives them."""
+"""A node's attributes as Python values, checked against the annotations of their parameters."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
+
+import numpy as np
 
 from mgrt._core.errors import ModelError
-from mgrt.onnx.model import Subgraph
+from mgrt._core.graph import Constant
+from mgrt.onnx.model import Body, Subgraph
 from mgrt.onnx.protos import AttributeProto, NodeProto
+from mgrt.onnx.registry import Floats, Ints, Lengths
 from mgrt.onnx.tensors import read_dtype, read_tensor
 
-# The schemas are slow to import. But in nearly all of them a name has the same type, and a test
-# compares this table with them.
-_FLAGS = """
-    align_corners allowzero antialias ceil_mode center_point_box count_include_pad detect_negative
-    detect_positive exclude_outside exclusive fmod input_forget inverse keepdims largest layout
-    new_axis noop_with_empty_axes onesided reverse saturate select_last_index
-    sorted storage_order training_mode upper"""
-_NAMES = {
-    AttributeProto.INT: f"""{_FLAGS}
-        axis batch_axis batch_dims block_size blocksize dtype end group hidden_size k
-        linear_before_reset num_groups num_outputs num_scan_inputs offset_group output_datatype
-        output_dtype output_height output_width p precision sampling_ratio size start stash_type
-        time_axis to transA transB value_int""",
-    AttributeProto.INTS: """
-        axes dilations ends kernel_shape output_padding output_shape pads perm scan_input_axes
-        scan_input_directions scan_output_axes scan_output_directions shape split starts strides
-        value_ints""",
-    AttributeProto.FLOAT: """
-        alpha beta bias clip cubic_coeff_a epsilon extrapolation_value gamma high low max mean min
-        momentum ratio scale seed spatial_scale value_float""",
-    AttributeProto.FLOATS: "activation_alpha activation_beta scales value_floats",
-    AttributeProto.STRING: """
-        approximate auto_pad coordinate_transformation_mode direction equation
-        keep_aspect_ratio_policy mode nearest_mode padding_mode reduction round_mode""",
-    AttributeProto.STRINGS: "activations",
-    AttributeProto.TENSOR: "value",
-    AttributeProto.GRAPH: "body else_branch then_branch",
+# The schemas are slow to import, so a test compares them with the converters instead. In a union
+# the first of these counts.
+_TYPES: dict[Any, int] = {
+    bool: AttributeProto.INT,
+    int: AttributeProto.INT,
+    np.dtype: AttributeProto.INT,
+    float: AttributeProto.FLOAT,
+    str: AttributeProto.STRING,
+    Ints: AttributeProto.INTS,
+    Lengths: AttributeProto.INTS,
+    Floats: AttributeProto.FLOATS,
+    Sequence[str]: AttributeProto.STRINGS,
+    Constant: AttributeProto.TENSOR,
+    Body: AttributeProto.GRAPH,
 }
-_TYPES = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-_EXCEPTIONS = {("Dropout", "seed"): AttributeProto.INT, ("Pad", "value"): AttributeProto.FLOAT}
-
-# Attributes that hold an element type. Where one is optional, 0 means that it is not given.
-_DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision")
 
 
-def attribute_type(operator: str, name: str) -> int | None:
-    """The type of an attribute of an operator that has a converter, if ONNX has such a name."""
-    return _EXCEPTIONS.get((operator, name), _TYPES.get(name))
+def attribute_type(annotation: Any) -> int | None:
+    """The type of the attribute that a parameter takes, or None if it takes only an input."""
+    return _TYPES.get(_python_type(annotation))
+
+
+def _python_type(annotation: Any) -> Any:
+    if choices := _choices(annotation):
+        return type(choices[0])
+    options = [annotation] if annotation in _TYPES else get_args(annotation)
+    return next((each for each in _TYPES if each in options), None)
+
+
+def _choices(annotation: Any) -> tuple[Any, ...]:
+    """The values of a `Literal`, which may be optional."""
+    literals = (each for each in (annotation, *get_args(annotation)) if get_origin(each) is Literal)
+    return next(map(get_args, literals), ())
 
 
 def check_attribute(attribute: AttributeProto, wanted: int | None) -> None:
@@ -59,13 +58,13 @@ def check_attribute(attribute: AttributeProto, wanted: int | None) -> None:
     if attribute.type != wanted:
         needed, given = map(AttributeProto.AttributeType.Name, (wanted, attribute.type))
         raise ModelError(f"the attribute {attribute.name!r} must be {needed}, not {given}")
-    # Runtimes differ on whether any other number is true.
-    if attribute.i not in (0, 1) and attribute.name in _FLAGS.split():
-        raise ModelError(f"the attribute {attribute.name!r} must be 0 or 1, not {attribute.i}")
 
 
 def read_attributes(
-    node: NodeProto, bodies: Mapping[str, Subgraph], model_path: Path | None
+    node: NodeProto,
+    annotations: Mapping[str, Any],
+    bodies: Mapping[str, Subgraph],
+    model_path: Path | None,
 ) -> dict[str, Any]:
     """`bodies` are the graphs among them, which the caller has parsed."""
     readers: dict[int, Callable[[AttributeProto], Any]] = {
@@ -82,11 +81,25 @@ def read_attributes(
     }
     attributes = {}
     for attribute in node.attribute:
-        check_attribute(attribute, attribute_type(node.op_type, attribute.name))
-        if attribute.name in attributes:
-            raise ModelError(f"the attribute {attribute.name!r} is given twice")
-        attributes[attribute.name] = readers[attribute.type](attribute)
-    for name in _DTYPE_ATTRIBUTES:
-        if code := attributes.pop(name, 0):
-            attributes[name] = read_dtype(code)
-    return attributes
+        name, annotation = attribute.name, annotations.get(attribute.name)
+        wanted = attribute_type(annotation)
+        if name in annotations and wanted is None:
+            raise ModelError(f"{name!r} must be an input, not an attribute")
+        check_attribute(attribute, wanted)
+        if name in attributes:
+            raise ModelError(f"the attribute {name!r} is given twice")
+        attributes[name] = _as_annotated(name, readers[attribute.type](attribute), annotation)
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def _as_annotated(name: str, value: Any, annotation: Any) -> Any:
+    """None for the element type 0, which stands for one that is not given."""
+    if (choices := _choices(annotation)) and value not in choices:
+        raise ModelError(f"{name}={value!r} is not supported")
+    if annotation is bool:
+        if value not in (0, 1):  # runtimes differ on whether any other number is true
+            raise ModelError(f"the attribute {name!r} must be 0 or 1, not {value}")
+        return bool(value)
+    if _python_type(annotation) is np.dtype:
+        return read_dtype(value) if value else None
+    return value

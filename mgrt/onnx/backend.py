@@ -28,10 +28,9 @@ __all__ = [
 class BackendRep(base.BackendRep):
     """A loaded model."""
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: Executable, names: Sequence[str]) -> None:
         self.executable = executable
-        names = [port.name for port in executable.outputs or ()]
-        self._results = base.namedtupledict("Outputs", names)
+        self._results = base.namedtupledict("Outputs", list(names))
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position or name, for a list or dict of inputs or for a single one."""
@@ -59,7 +58,8 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         # The test runner passes its own tolerances along.
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
-        return BackendRep(load(model, device=device.lower(), **options))
+        executable = load(model, device=device.lower(), **options)
+        return BackendRep(executable, [info.name for info in model.graph.output])
 
     @classmethod
     def run_node(
@@ -76,14 +76,10 @@ class Backend(base.Backend):
         for name, array in arrays.items():
             code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
             graph.input.append(onnx.helper.make_tensor_value_info(name, code, array.shape))
-        # Declared outputs are never enforced, so any type will do.
-        for name in filter(None, node.output):
-            graph.output.append(
-                onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
-            )
-        version = kwargs.pop(
-            "opset_version", onnx.defs.get_schema(node.op_type, domain=node.domain).since_version
-        )
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in filter(None, node.output))
+        version = kwargs.pop("opset_version", None)
+        if version is None:
+            version = onnx.defs.get_schema(node.op_type, domain=node.domain).since_version
         opset = onnx.helper.make_opsetid(node.domain, version)
         model = onnx.ModelProto(graph=graph, opset_import=[opset])
         return cls.prepare(model, device, **kwargs).run(arrays)

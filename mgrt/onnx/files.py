@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import mmap
 import os
+import re
 from io import BufferedReader
 from pathlib import Path
 
@@ -18,14 +18,16 @@ Source = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
 
 # What people mistake for a model, by how it starts.
 _IMPOSTORS = {
-    b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the model)",
-    b"PK\x03\x04": "a zip archive, perhaps a PyTorch checkpoint",
-    b"\x1f\x8b": "a gzip archive",
-    b"\x93NUMPY": "a NumPy array",
-    b"GGUF": "a GGUF file",
-    b"\x89HDF": "an HDF5 file",
-    b"<": "an HTML or XML page",
-    b"{": "a JSON file",
+    rb"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the model)",
+    rb"PK\x03\x04": "a zip archive, perhaps a PyTorch checkpoint",
+    rb"\x1f\x8b": "a gzip archive",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"GGUF": "a GGUF file",
+    rb"\x89HDF": "an HDF5 file",
+    rb".\0\0\0ORTM": "in ONNX Runtime's own .ort format; load the model that it was made from",
+    rb".\0\0\0TFL3": "a TensorFlow Lite model",
+    rb"(\xef\xbb\xbf)?\s*<": "an HTML or XML page",
+    rb"(\xef\xbb\xbf)?\s*\{": "a JSON file",
 }
 _START_BYTES = 256
 _UNREADABLE = "is truncated, corrupt, nested too deeply or not an ONNX model"
@@ -75,7 +77,7 @@ def _check_start(start: bytes, label: str) -> None:
     if not start:
         raise ModelError(f"{label} is empty")
     for signature, kind in _IMPOSTORS.items():
-        if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(signature):
+        if re.match(signature, start, re.DOTALL):
             raise ModelError(f"{label} is not an ONNX model but {kind}")
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,14 @@ from mgrt._core.graph import Constant
 from mgrt._core.intake import from_numpy
 from mgrt._core.node import CompNode
 from mgrt._core.sizes import symbol
+from mgrt._core.var import Var
 from mgrt.kernel.scalar import is_float
 from mgrt.onnx.files import Source, read_model
 from mgrt.onnx.model import Subgraph
 from mgrt.onnx.parsing import parse_model
 from mgrt.onnx.protos import ModelProto
 from mgrt.onnx.settings import Specializing, find_settings
-from mgrt.onnx.tensors import read_port
+from mgrt.onnx.tensors import read_output, read_port
 from mgrt.transforms.explicit import Graph
 from mgrt.transforms.options import GraphOptions
 from mgrt.transforms.ports import pinned
@@ -59,15 +60,27 @@ def load_proto(
     if trainable:
         _make_weights_live(model, node)
     settings = find_settings(model, inputs)
+    trace = partial(_trace, model, inputs, graph_options)
     kind = partial(Specializing, settings) if settings else Executable
     return kind(
         model,
         node=node,
         inputs=inputs,
-        outputs=tuple(map(read_port, proto.graph.output)),
+        outputs=partial(_completed, list(map(read_output, proto.graph.output)), trace),
         options=options,
-        graph=partial(_as_graph, model, inputs, graph_options),
+        graph=lambda: trace()[0],
     )
+
+
+def _completed(
+    declared: Sequence[Port | str], trace: Callable[[], tuple[Graph, list[Var]]]
+) -> list[Port]:
+    """People expose a value by adding its bare name to the outputs. Only a trace has its dtype."""
+    results = cache(lambda: trace()[1])
+    return [
+        Port(port, results()[position].dtype, None) if isinstance(port, str) else port
+        for position, port in enumerate(declared)
+    ]
 
 
 def _make_weights_live(model: Subgraph, node: CompNode) -> None:
@@ -88,7 +101,9 @@ def _make_weights_live(model: Subgraph, node: CompNode) -> None:
     declare_weights(model.named_state.values())
 
 
-def _as_graph(model: Subgraph, inputs: Sequence[Port], options: Mapping[str, Any]) -> Graph:
+def _trace(
+    model: Subgraph, inputs: Sequence[Port], options: Mapping[str, Any]
+) -> tuple[Graph, list[Var]]:
     """The model with each open size as a symbol of at least 2, as in its general variant."""
     graph, arguments = Graph(**options), []
     for name, dtype, shape in inputs:
@@ -100,5 +115,4 @@ def _as_graph(model: Subgraph, inputs: Sequence[Port], options: Mapping[str, Any
         ]
         arguments.append(graph.input(name, dims, dtype))
     with graph.tracing():
-        model(*arguments)
-    return graph
+        return graph, model(*arguments)

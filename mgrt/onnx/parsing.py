@@ -21,21 +21,29 @@ from mgrt.onnx.known import Edge
 from mgrt.onnx.model import Builder, Node, Subgraph
 from mgrt.onnx.patterns import stabilized
 from mgrt.onnx.protos import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
-from mgrt.onnx.registry import converters_of, custom_converters
+from mgrt.onnx.registry import Floats, Ints, converters_of
 from mgrt.onnx.tensors import read_tensor, read_text
+from mgrt.onnx.topology import in_order
 
 Opsets = Mapping[str, int]
 
 _NAMES_SHOWN = 3
 
-# The forms that a Constant node's attribute can take, with the dtype of those that have none.
-_CONSTANT_DTYPES = {
-    "value": None,
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
+# The forms that a Constant node's attribute can take.
+_CONSTANT_FORMS = {
+    "value": Constant,
+    "value_float": float,
+    "value_floats": Floats,
+    "value_int": int,
+    "value_ints": Ints,
 }
+
+# ONNX Runtime's own operators for convolutions, whose weights it has laid out for one processor.
+_BLOCKED_DOMAIN = "com.microsoft.nchwc"
+_BLOCKED_REMEDY = (
+    "ONNX Runtime wrote it for one kind of processor; load the original model, "
+    "or save it with graph_optimization_level=ORT_ENABLE_EXTENDED"
+)
 
 
 def parse_model(model: ModelProto, path: Path | None, node: CompNode) -> Subgraph:
@@ -83,8 +91,9 @@ class _Parser:
     def __init__(self, path: Path | None, node: CompNode, local: Iterable[FunctionProto]) -> None:
         self.path, self.node = path, node
         self.functions = {(_domain(f.domain), f.name, f.overload): f for f in local}
-        # The bodies of local functions, by how they are called. None while one is being parsed.
-        self.instances: dict[tuple[Any, ...], Subgraph | None] = {}
+        # The bodies of local functions, by how they are called, and the functions being parsed.
+        self.instances: dict[tuple[Any, ...], Subgraph] = {}
+        self.calling: set[tuple[str, str, str]] = set()
         # The names of what was refused, by operator and reason.
         self.refusals: dict[tuple[str, str], list[str]] = defaultdict(list)
         self.depth = self.parsed = 0
@@ -136,7 +145,8 @@ class _Parser:
             raise ModelError(f"two inputs have the same name: {inputs}")
         defined.update(dict.fromkeys(inputs))
         nodes = []
-        for position, proto in enumerate(graph.node):
+        for position in in_order(protos := list(graph.node)):
+            proto = protos[position]
             name = f"node {proto.name!r}" if proto.name else f"node #{position}"
             operator = _describe(proto, opsets)
             bodies = {
@@ -165,13 +175,13 @@ class _Parser:
         return Subgraph(inputs, weights, stabilized(nodes), outputs)
 
     def _parse_constant(self, proto: NodeProto) -> Constant:
-        attributes = read_attributes(proto, {}, self.path)
-        if len(attributes) != 1 or not attributes.keys() <= _CONSTANT_DTYPES.keys():
-            raise ModelError(f"the attributes {list(attributes)} are not supported")
+        attributes = read_attributes(proto, _CONSTANT_FORMS, {}, self.path)
+        if len(attributes) != 1 or proto.input or len(proto.output) != 1:
+            raise ModelError("it must have one attribute, one output and no inputs")
         ((form, value),) = attributes.items()
-        if proto.input or len(proto.output) != 1:
-            raise ModelError("it must have one output and no inputs")
-        return value if form == "value" else Constant(np.asarray(value, _CONSTANT_DTYPES[form]))
+        if form == "value":
+            return value
+        return Constant(np.asarray(value, np.float32 if "float" in form else np.int64))
 
     def _parse_node(
         self, proto: NodeProto, opsets: Opsets, label: str, bodies: dict[str, Subgraph]
@@ -181,10 +191,10 @@ class _Parser:
         if local is not None:
             body = self._instantiate(local, proto, opsets)
             return _call(proto, label, functions.Inlined(), {"body": body})
-        opset = opsets.get(domain, 0)
-        options = (
-            custom_converters(domain, proto.op_type) if domain else converters_of(proto.op_type)
-        )
+        if domain == _BLOCKED_DOMAIN:
+            raise ModelError(_BLOCKED_REMEDY)
+        operator = f"{domain}::{proto.op_type}" if domain else proto.op_type
+        opset, options = opsets.get(domain, 0), converters_of(operator)
         if not options:
             schema = functions.find_schema(proto, domain, opset)
             parse = partial(_parse_expansion, self.node, opsets)
@@ -197,14 +207,14 @@ class _Parser:
         inputs, outputs = map(_without_trailing_gaps, (proto.input, proto.output))
         if converter.outputs is not None and len(outputs) > converter.outputs:
             raise ModelError(f"only {converter.outputs} of its {len(outputs)} outputs is supported")
-        attributes = read_attributes(proto, bodies, self.path)
+        attributes = read_attributes(proto, converter.annotations, bodies, self.path)
         if converter.takes("output_count"):
             attributes["output_count"] = len(proto.output)
         if converter.takes("generator"):
             seed = attributes.pop("seed", None)
             attributes["generator"] = cache(partial(_make_generator, seed, self.node))
         converter.check(inputs, attributes)
-        return Node(proto.op_type, label, converter, inputs, outputs, attributes)
+        return Node(operator, label, converter, inputs, outputs, attributes)
 
     def _instantiate(self, function: FunctionProto, call: NodeProto, opsets: Opsets) -> Subgraph:
         key = (
@@ -213,19 +223,16 @@ class _Parser:
             *(tuple(map(bool, names)) for names in (call.input, call.output)),
         )
         if key not in self.instances:
-            if any(body is None and other[0] == key[0] for other, body in self.instances.items()):
+            if key[0] in self.calling:
                 raise ModelError("the function calls itself")
-            self.instances[key] = None
+            self.calling.add(key[0])
             try:
                 graph = functions.instantiate(function, call, function.attribute_proto)
-                body = self._parse_nested(graph, {**opsets, **_opsets(function)}, ChainMap())
+                own = {**opsets, **_opsets(function)}
+                self.instances[key] = self._parse_nested(graph, own, ChainMap())
             finally:
-                del self.instances[key]
-            self.instances[key] = body
-        found = self.instances[key]
-        if found is None:
-            raise ModelError("the function calls itself")
-        return found
+                self.calling.remove(key[0])
+        return self.instances[key]
 
 
 def _call(proto: NodeProto, label: str, builder: Builder, attributes: dict[str, Any]) -> Node:

@@ -3,9 +3,12 @@
 A converter is a plain function, and its signature is all that the importer knows about it. The
 node's inputs are passed by position and its attributes by name, so one parameter can serve for what
 an early opset made an attribute and a later one an input. An input arrives as a Var unless its
-annotation is one of those below. A `Literal` lists the supported values of an attribute. A keyword
-named `output_count` is given the node's number of outputs, and one named `generator` a function
-that gives its random generator.
+annotation is one of those below; it may be omitted if that allows None, and must be if it is None.
+An attribute's annotation gives its type (`attributes`), and a `Literal` lists the values that are
+supported. A keyword named `output_count` is given the node's number of outputs, and one named
+`generator` a function that gives its random generator.
+
+An operator outside the default domain is named `domain::operator`.
 """
 
 from __future__ import annotations
@@ -18,7 +21,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Literal, TypeVar
+from types import NoneType
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
@@ -40,7 +44,7 @@ Ints = Annotated[Sequence[int], known.as_ints]
 Floats = Annotated[Sequence[float], known.as_floats]
 
 _DECIDING = (known.as_known, known.as_lengths, known.as_ints, known.as_floats)
-_TENSORS = (*typing.get_args(Array), Operand, Decisive)
+_SUPPLIED = ("output_count", "generator")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -51,11 +55,11 @@ class Converter:
 
     function: Callable[..., Any]
     opsets: range
-    outputs: int | None  # the most that it makes; None for any number
-    alike: slice | None  # the inputs that must have one dtype, where functions would promote
-    fold: Callable[..., Any] | None  # the same on one known integer from each input
-    fold_dtype: np.dtype | None
-    folds_floats: bool  # whether `fold` holds for whole floats too
+    outputs: int | None = 1  # the most that it makes; None for any number
+    alike: slice | None = None  # the inputs that must have one dtype, where functions would promote
+    fold: Callable[..., Any] | None = None  # the same on one known integer from each input
+    fold_dtype: np.dtype | None = None
+    folds_floats: bool = False  # whether `fold` holds for whole floats too
 
     @cached_property
     def _signature(self) -> inspect.Signature:
@@ -64,25 +68,29 @@ class Converter:
     def takes(self, keyword: str) -> bool:
         return keyword in self._signature.parameters
 
+    @cached_property
+    def annotations(self) -> dict[str, Any]:
+        """Those of the parameters that a node may name."""
+        named = {
+            name: parameter.annotation
+            for name, parameter in self._signature.parameters.items()
+            if name not in _SUPPLIED and parameter.kind is not parameter.VAR_POSITIONAL
+        }
+        return {**named, "seed": float} if self.takes("generator") else named
+
     def check(self, inputs: Sequence[str], attributes: Mapping[str, Any]) -> None:
         """Refuses a node that this converter would not understand in full."""
         try:
-            arguments = self._signature.bind(*inputs, **attributes).arguments
+            self._signature.bind(*inputs, **attributes)
         except TypeError as error:
             raise ModelError(f"its inputs or attributes are not supported ({error})") from None
         for position, name in enumerate(inputs):
             parameter = self._parameter(position)
-            if not name and parameter.default is not None:
+            if parameter.annotation is None:
+                if name:
+                    raise ModelError(f"its input {parameter.name!r} is not supported")
+            elif not name and NoneType not in typing.get_args(parameter.annotation):
                 raise ModelError(f"its input {parameter.name!r} is missing")
-        for name in attributes:
-            if name not in arguments:
-                continue  # it is passed on, in a catch-all
-            annotation = self._signature.parameters[name].annotation
-            choices = typing.get_args(annotation)
-            if any(each in _TENSORS for each in (annotation, *choices)) and float not in choices:
-                raise ModelError(f"{name!r} must be an input, not an attribute")
-            if typing.get_origin(annotation) is Literal and arguments[name] not in choices:
-                raise ModelError(f"{name}={arguments[name]!r} is not supported")
 
     def reads_floats(self, position: int) -> bool:
         """Whether an input is floating-point, yet has to be known while tracing."""
@@ -163,22 +171,35 @@ def converter(
     return register
 
 
-def custom_converters(domain: str, operator: str) -> list[Converter]:
-    """The converter for the user's operator with this ONNX name, in any opset, if there is one."""
-    for custom in defined.values():
-        if custom.onnx_name == f"{domain}::{operator}":
-            return [Converter(_by_position(custom), range(sys.maxsize), 1, None, None, None, False)]
-    return []
+def attributes_of(target: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Declares that a function passes its `**` keywords to `target`, so that they are checked."""
 
+    def extend(function: Function) -> Function:
+        own, passed = (inspect.signature(f, eval_str=True).parameters for f in (function, target))
+        kept = [each for each in own.values() if each.kind is not each.VAR_KEYWORD]
+        kept += (p for name, p in passed.items() if p.kind is p.KEYWORD_ONLY and name not in own)
+        function.__signature__ = inspect.Signature(kept)  # type: ignore[attr-defined]
+        return function
 
-def _by_position(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *inputs: function(*inputs)
+    return extend
 
 
 def converters_of(operator: str) -> list[Converter]:
-    """The converters for an operator of the default domain. Families load until one has it."""
+    """An operator's converters, if any. Families load until one has it."""
+    for custom in defined.values():
+        if custom.onnx_name == operator:
+            return [Converter(_by_position(custom), range(sys.maxsize))]
     for family in FAMILIES:
         importlib.import_module(f"mgrt.onnx.converters.{family}")
         if operator in _CONVERTERS:
             return _CONVERTERS[operator]
     return []
+
+
+def registered() -> set[str]:
+    """The operators of the families that have been loaded."""
+    return set(_CONVERTERS)
+
+
+def _by_position(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *inputs: function(*inputs)

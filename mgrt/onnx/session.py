@@ -129,7 +129,7 @@ class InferenceSession:
         self._metadata = _read_metadata(proto)
         self.executable = load_proto(proto, path, node, None, False, {})
         self._inputs = [port.name for port in self.executable.inputs]
-        self._outputs = {port.name: i for i, port in enumerate(self.executable.outputs or ())}
+        self._outputs = {info.name: i for i, info in enumerate(proto.graph.output)}
 
     def run(
         self,

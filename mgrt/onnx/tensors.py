@@ -117,6 +117,14 @@ def read_port(info: ValueInfoProto) -> Port:
     return Port(read_text(info.name), dtype, shape)
 
 
+def read_output(info: ValueInfoProto) -> Port | str:
+    """A declared output, or just the name of one that has no type."""
+    may_be_tensor = info.type.WhichOneof("value") in (None, "tensor_type")
+    if may_be_tensor and not info.type.tensor_type.elem_type:
+        return read_text(info.name)
+    return read_port(info)
+
+
 def _read_size(dim: TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None

@@ -18,4 +18,8 @@ FAMILIES = (
     "sequences",
     "sampling",
     "signals",
+    "microsoft.fused",
+    "microsoft.attention",
+    "microsoft.quantized",
+    "microsoft.blocks",
 )

@@ -17,6 +17,7 @@ from mgrt.onnx import known
 from mgrt.onnx.known import Edge, Known, as_var
 from mgrt.onnx.registry import ALL, Decisive, Ints, Operand, Unread, converter
 from mgrt.ops.arguments import Array, Length
+from mgrt.ops.dtypes import widened
 
 Rule = Callable[..., Any]
 
@@ -38,7 +39,7 @@ def _binary(
 
 
 def _variadic(name: str, function: Rule, fold: Rule) -> None:
-    @converter(name, since=8, alike=ALL, fold=lambda *elements: reduce(fold, elements))
+    @converter(name, since=6, alike=ALL, fold=lambda *elements: reduce(fold, elements))
     def convert(*terms: Array) -> Array:
         return reduce(function, terms)
 
@@ -104,9 +105,9 @@ def shift(x: Array, count: Array, *, direction: Literal["LEFT", "RIGHT"]) -> Arr
     return x << count if direction == "LEFT" else x >> count
 
 
-@converter("Mean", since=8, alike=ALL)
+@converter("Mean", since=6, alike=ALL)
 def mean(*terms: Array) -> Array:
-    return reduce(ops.add, terms) / len(terms)
+    return (reduce(ops.add, map(widened, terms)) / len(terms)).astype(terms[0].dtype)
 
 
 def _truncated_quotient(a: Length, b: Length) -> Length:
@@ -122,7 +123,7 @@ def divide(a: Array, b: Array) -> Array:
 
 
 @converter("Mod", since=10, alike=ALL)
-def modulo(a: Unread, b: Unread, *, fmod: Literal[0, 1] = 0) -> Edge:
+def modulo(a: Unread, b: Unread, *, fmod: bool = False) -> Edge:
     if fmod:
         return ops.fmod(as_var(a), as_var(b))
     return known.fold(lambda n, m: n % m if m else 0, (a, b), None) or as_var(a) % as_var(b)
@@ -154,8 +155,8 @@ def clip(x: Array, min: Array | float | None = None, max: Array | float | None =
 
 
 @converter("IsInf", since=10)
-def is_infinite(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
-    return ops.isinf(x) & ops.where(x < 0, bool(detect_negative), bool(detect_positive))
+def is_infinite(x: Array, *, detect_negative: bool = True, detect_positive: bool = True) -> Array:
+    return ops.isinf(x) & ops.where(x < 0, detect_negative, detect_positive)
 
 
 @converter("Identity", since=1)
@@ -178,7 +179,7 @@ def dropout(
 
 
 @converter("Cast", since=6)
-def cast(x: Operand, *, to: np.dtype, saturate: int = 1, round_mode: str = "up") -> Edge:
+def cast(x: Operand, *, to: np.dtype, saturate: bool = True, round_mode: str = "up") -> Edge:
     """`saturate` and `round_mode` concern only 8-bit floats, which are refused as dtypes."""
     if x.dtype == to:
         return x
@@ -186,8 +187,18 @@ def cast(x: Operand, *, to: np.dtype, saturate: int = 1, round_mode: str = "up")
 
 
 @converter("CastLike", since=15)
-def cast_like(x: Operand, like: Unread, *, saturate: int = 1, round_mode: str = "up") -> Edge:
+def cast_like(x: Operand, like: Unread, *, saturate: bool = True, round_mode: str = "up") -> Edge:
     return cast(x, to=known.dtype_of(like))
+
+
+def saturated(x: Array, zero: Array | None, dtype: np.dtype) -> Array:
+    """The nearest integers to `x + zero` that the dtype holds."""
+    if dtype.kind not in "iu":
+        raise ModelError(f"cannot quantise to {dtype}")
+    shifted = ops.round(widened(x))
+    if zero is not None:
+        shifted = shifted + zero.astype(shifted.dtype)
+    return ops.clip(shifted, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
 
 
 @converter("HardSigmoid", since=6)
@@ -208,7 +219,7 @@ def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
 @converter("Celu", since=12)
 def celu(x: Array, *, alpha: float = 1.0) -> Array:
     """The schema's body holds only for a positive `alpha`."""
-    return ops.where(x > 0, x, alpha * ops.expm1(x / alpha))
+    return nn.celu(x, alpha)
 
 
 @converter("Elu", since=6)

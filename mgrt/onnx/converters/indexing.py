@@ -11,9 +11,10 @@ import numpy as np
 from mgrt import ops
 from mgrt._core.errors import GraphError
 from mgrt.kernel.scalar import is_float
+from mgrt.nn.resizing import along
 from mgrt.onnx.known import as_lengths, as_var
 from mgrt.onnx.registry import Decisive, converter
-from mgrt.ops.arguments import Array, Length, as_axis, replaced
+from mgrt.ops.arguments import Array, Length, as_axis
 from mgrt.ops.primitives.routines import scatter
 from mgrt.ops.selection import flat_index, gather_along_axis, scatter_along_axis
 
@@ -23,7 +24,7 @@ _KINDS = {"none": "set", "add": "sum", "mul": "prod", "max": "max", "min": "min"
 
 def numbered(length: Length, axis: int, ndim: int) -> Array:
     """0, 1, 2 and so on, along one axis of an array that broadcasts along the others."""
-    return ops.arange(length, dtype=np.int64).reshape(replaced((1,) * ndim, axis, length))
+    return along(ops.arange(length, dtype=np.int64), axis, ndim)
 
 
 @converter("GatherElements", since=11)
@@ -126,7 +127,7 @@ def reverse_sequence(
     x: Array, lengths: Array, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
 ) -> Array:
     time = numbered(x.shape[time_axis], time_axis, x.ndim)
-    ends = lengths.reshape(replaced((1,) * x.ndim, batch_axis, x.shape[batch_axis]))
+    ends = along(lengths, batch_axis, x.ndim)
     sources = ops.where(time < ends, ends - 1 - time, time)
     return gather_along_axis(x, ops.broadcast_to(sources, x.shape), time_axis)
 

@@ -48,14 +48,14 @@ def gemm(
     return ops.astype(result, a.dtype, copy=False)
 
 
-def _from_axis_on(x: Array, axis: int) -> tuple[int, ...]:
+def from_axis_on(x: Array, axis: int) -> tuple[int, ...]:
     return tuple(range(as_axis(axis, x.ndim), x.ndim))
 
 
 def _softmax_family(name: str, function: Callable[..., Array]) -> None:
     @converter(name, since=1, until=12)
     def over_trailing_axes(x: Array, *, axis: int = 1) -> Array:
-        return function(x, _from_axis_on(x, axis))
+        return function(x, from_axis_on(x, axis))
 
     @converter(name, since=13)
     def over_one_axis(x: Array, *, axis: int = -1) -> Array:
@@ -76,21 +76,34 @@ def batch_norm(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    training_mode: int = 0,
+    training_mode: bool = False,
 ) -> list[Array]:
+    shape, x = x.shape, x[:, None] if x.ndim == 1 else x  # a vector has one channel
     if not training_mode:
-        return [nn.batch_norm(x, mean, variance, scale, bias, eps=epsilon)]
+        return [nn.batch_norm(x, mean, variance, scale, bias, eps=epsilon).reshape(shape)]
     axes = (0, *range(2, x.ndim))
     seen = ops.mean(widened(x), axis=axes), ops.var(widened(x), axis=axes)
     running = [
         (old * momentum + new * (1 - momentum)).astype(old.dtype)
         for old, new in zip((mean, variance), seen, strict=True)
     ]
-    return [nn.batch_norm(x, *seen, scale, bias, eps=epsilon).astype(x.dtype), *running]
+    return [nn.batch_norm(x, *seen, scale, bias, eps=epsilon).reshape(shape), *running]
 
 
-# Before there was `training_mode`, it was the outputs after the first that asked for it.
-converter("BatchNormalization", since=9, until=13)(batch_norm)
+@converter("BatchNormalization", since=7, until=13)
+def batch_norm_for_inference(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: Literal[1] = 1,
+) -> list[Array]:
+    """Here it is the outputs after the first that ask for training."""
+    return batch_norm(x, scale, bias, mean, variance, epsilon=epsilon)
 
 
 @converter("LRN", since=1)
@@ -126,7 +139,8 @@ def group_norm_by_group(
     return group_norm(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
 
-@converter("LayerNormalization", since=17, outputs=3)
+# ONNX Runtime had it before ONNX did, and writes it into models of any opset.
+@converter("LayerNormalization", since=1, outputs=3)
 def layer_norm(
     x: Array,
     scale: Array,
@@ -137,7 +151,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: Literal[1] = 1,
 ) -> list[Array]:
-    axes = _from_axis_on(x, axis)
+    axes = from_axis_on(x, axis)
     result = nn.layer_norm(x, scale, bias, axis=axes, eps=epsilon)
     if output_count == 1:
         return [result]
@@ -150,7 +164,7 @@ def layer_norm(
 def rms_norm(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Literal[1] = 1
 ) -> Array:
-    normalized = nn.rms_norm(x, scale, axis=_from_axis_on(x, axis), eps=epsilon)
+    normalized = nn.rms_norm(x, scale, axis=from_axis_on(x, axis), eps=epsilon)
     return ops.astype(normalized, scale.dtype, copy=False)
 
 

@@ -20,7 +20,7 @@ BLOCK = 32
 
 @converter("TopK", since=1, outputs=2)
 def top_k(
-    x: Array, k: Lengths | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    x: Array, k: Lengths | int, *, axis: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Array, Array]:
     """The results are always sorted, and equal elements stay in order."""
     axis, (count,) = as_axis(axis, x.ndim), [k] if isinstance(k, int) else k
@@ -36,7 +36,7 @@ def top_k(
     ):
         indices = _few_largest(rows, count)
     else:
-        indices = _first_in_order(rows, count, bool(largest))
+        indices = _first_in_order(rows, count, largest)
     indices = ops.moveaxis(indices, -1, axis)
     return ops.take_along_axis(x, indices, axis=axis), indices
 
@@ -58,7 +58,7 @@ def _few_largest(rows: Array, count: int) -> Array:
 
 
 @converter("Unique", since=11, outputs=4)
-def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> list[Array]:
+def unique(x: Array, *, axis: int | None = None, sorted: bool = True) -> list[Array]:
     x = x.reshape(-1) if axis is None else x
     axis = as_axis(axis or 0, x.ndim)
     keys = x if x.ndim == 1 else _ranks(ops.moveaxis(x, axis, 0))
@@ -91,7 +91,7 @@ def non_max_suppression(
     iou_threshold: Array | None = None,
     score_threshold: Array | None = None,
     *,
-    center_point_box: int = 0,
+    center_point_box: bool = False,
 ) -> Array:
     """Each step of the loop keeps the best remaining box of every image and class."""
     order = ops.argsort(scores, axis=-1, descending=True)

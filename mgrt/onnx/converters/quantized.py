@@ -15,8 +15,10 @@ import numpy as np
 from mgrt import nn, ops
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.var import Var
-from mgrt.onnx.converters.windows import AutoPad, geometry, window_of
-from mgrt.onnx.registry import Ints, converter
+from mgrt.onnx.converters.elementwise import saturated
+from mgrt.onnx.converters.reductions import extreme
+from mgrt.onnx.converters.windows import convolution_geometry
+from mgrt.onnx.registry import attributes_of, converter
 from mgrt.ops.arguments import Array, as_axis, replaced
 from mgrt.ops.dtypes import widened
 
@@ -29,15 +31,6 @@ def _spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array
     if block_size:
         return ops.take(parameter, ops.arange(x.shape[axis]) // block_size, axis=axis)
     return parameter.reshape(replaced((1,) * x.ndim, axis, x.shape[axis]))
-
-
-def _saturated(x: Array, zero: Array | None, dtype: np.dtype) -> Array:
-    if dtype.kind not in "iu":
-        raise ModelError(f"cannot quantise to {dtype}")
-    shifted = ops.round(widened(x))
-    if zero is not None:
-        shifted = shifted + zero.astype(shifted.dtype)
-    return ops.clip(shifted, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
 
 
 def _unless_zero(zero: Array | None) -> Array | None:
@@ -55,13 +48,13 @@ def quantize(
     block_size: int = 0,
     output_dtype: np.dtype | None = None,
     precision: np.dtype | None = None,
-    saturate: int = 1,
+    saturate: bool = True,
 ) -> Array:
     """`saturate` concerns only 8-bit floats, which are refused as dtypes."""
     dtype = zero.dtype if zero is not None else output_dtype or np.dtype(np.uint8)
     precision = precision or scale.dtype
     scaled = x.astype(precision) / _spread(scale, x, axis, block_size).astype(precision)
-    return _saturated(scaled, None if zero is None else _spread(zero, x, axis, block_size), dtype)
+    return saturated(scaled, None if zero is None else _spread(zero, x, axis, block_size), dtype)
 
 
 @converter("DequantizeLinear", since=10)
@@ -83,10 +76,12 @@ def dequantize(
 
 @converter("DynamicQuantizeLinear", since=11, outputs=3)
 def quantize_dynamically(x: Array) -> tuple[Array, Array, Array]:
-    low, high = ops.minimum(ops.min(x), 0), ops.maximum(ops.max(x), 0)
+    whole: dict[str, Any] = {"axis": tuple(range(x.ndim)), "keepdims": False}
+    low = ops.minimum(extreme(x, largest=False, **whole), 0)
+    high = ops.maximum(extreme(x, largest=True, **whole), 0)
     scale = ops.where(high == low, 1, (high - low) / 255)
-    zero = _saturated(-low / scale, None, np.dtype(np.uint8))
-    return _saturated(x / scale, zero, zero.dtype), scale, zero
+    zero = saturated(-low / scale, None, np.dtype(np.uint8))
+    return saturated(x / scale, zero, zero.dtype), scale, zero
 
 
 def _signed(weights: Array, zero: Array | None) -> tuple[Array, Array | None]:
@@ -144,26 +139,21 @@ def quantized_matmul(
 ) -> Array:
     scale = widened(_by_row(a_scale)) * widened(b_scale) / widened(_by_row(y_scale))
     product = matmul_integer(a, b, a_zero, b_zero).astype(np.float32)
-    return _saturated(product * scale, _by_row(y_zero), y_zero.dtype)
+    return saturated(product * scale, _by_row(y_zero), y_zero.dtype)
 
 
 @converter("ConvInteger", since=10)
+@attributes_of(convolution_geometry)
 def conv_integer(
     x: Array,
     weights: Array,
     x_zero: Array | None = None,
     w_zero: Array | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints | None = None,
     group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **window: Any,
 ) -> Array:
-    how: dict[str, Any] = geometry(
-        x, window_of(weights, kernel_shape), auto_pad, pads, strides, dilations
-    )
+    how = convolution_geometry(x, weights, **window)
     x_zero, (weights, w_zero) = _unless_zero(x_zero), _signed(weights, w_zero)
     if x_zero is not None:
         if math.prod(x_zero.shape) != 1:
@@ -183,6 +173,7 @@ def conv_integer(
 
 
 @converter("QLinearConv", since=10)
+@attributes_of(conv_integer)
 def quantized_conv(
     x: Array,
     x_scale: Array,
@@ -195,9 +186,8 @@ def quantized_conv(
     bias: Array | None = None,
     **attributes: Any,
 ) -> Array:
-    """The attributes are those of `ConvInteger`."""
     total = conv_integer(x, weights, x_zero, w_zero, **attributes)
     if bias is not None:
         total = total + _spread(bias, total, 1)
     scale = x_scale.reshape(()) * _spread(w_scale, total, 1) / y_scale.reshape(())
-    return _saturated(total.astype(np.float32) * scale, y_zero.reshape(()), y_zero.dtype)
+    return saturated(total.astype(np.float32) * scale, y_zero.reshape(()), y_zero.dtype)

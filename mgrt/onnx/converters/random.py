@@ -38,16 +38,28 @@ def uniform(
     return generator().uniform(low, high, tuple(shape), dtype=dtype)
 
 
-def _like(name: str, draw: Callable[..., Array]) -> None:
-    @converter(name, since=1)
-    def convert(
-        x: Operand, *, generator: Source, dtype: np.dtype | None = None, **bounds: float
-    ) -> Array:
-        return draw(generator=generator, shape=x.shape, dtype=dtype or x.dtype, **bounds)
+@converter("RandomNormalLike", since=1)
+def normal_like(
+    x: Operand,
+    *,
+    generator: Source,
+    dtype: np.dtype | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
+) -> Array:
+    return generator().normal(mean, scale, x.shape, dtype=dtype or x.dtype)
 
 
-_like("RandomNormalLike", normal)
-_like("RandomUniformLike", uniform)
+@converter("RandomUniformLike", since=1)
+def uniform_like(
+    x: Operand,
+    *,
+    generator: Source,
+    dtype: np.dtype | None = None,
+    low: float = 0.0,
+    high: float = 1.0,
+) -> Array:
+    return generator().uniform(low, high, x.shape, dtype=dtype or x.dtype)
 
 
 @converter("Bernoulli", since=15)

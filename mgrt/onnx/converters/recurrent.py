@@ -11,11 +11,12 @@ from mgrt import nn, ops
 from mgrt._core.errors import GraphError, ModelError
 from mgrt.nn.recurrent import Activation, State, gru_cell, lstm_cell, recur
 from mgrt.onnx.converters import elementwise
-from mgrt.onnx.registry import Floats, converter
+from mgrt.onnx.registry import Floats, attributes_of, converter
 from mgrt.ops.arguments import Array
 from mgrt.ops.dtypes import widened
 
 Direction = Literal["forward", "reverse", "bidirectional"]
+_REVERSALS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
 def _affine(x: Array, alpha: float = 1.0, beta: float = 0.0) -> Array:
@@ -74,22 +75,18 @@ def _run(
     defaults: Sequence[str],
     operands: tuple[Array, Array, Array, Array | None, Array | None],
     initial: Sequence[Array | None],
-    *,
     separate_biases: bool = False,
+    *,
     activation_alpha: Floats = (),
     activation_beta: Floats = (),
     activations: Sequence[str] = (),
     clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int | None = None,
-    layout: int = 0,
+    layout: Literal[0, 1] = 0,
 ) -> list[Array]:
     x, input_weights, state_weights, biases, lengths = operands
-    reversals = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}.get(
-        direction
-    )
-    if reversals is None:
-        raise ModelError(f"direction={direction!r} is not supported")
+    reversals = _REVERSALS[direction]
     hidden = state_weights.shape[-1]
     if x.ndim != 3 or state_weights.shape[0] != len(reversals) or hidden_size not in (None, hidden):
         raise GraphError(f"the shapes {x.shape} and {state_weights.shape} do not suit the layer")
@@ -121,6 +118,8 @@ def _run(
         step = partial(cell, layer)
         results.append(recur(step, projected, start, lengths=lengths, reverse=reverse))
     outputs, *finals = zip(*results, strict=True)
+    if lengths is not None:  # as in ONNX Runtime, an empty sequence ends in zeros
+        finals = [tuple(ops.where(lengths[:, None] > 0, h, 0) for h in each) for each in finals]
     stacked = ops.stack(outputs, axis=1)
     joined = [ops.moveaxis(stacked, 2, 0) if layout else stacked]
     joined += [ops.stack(final, axis=layout) for final in finals]
@@ -128,6 +127,7 @@ def _run(
 
 
 @converter("RNN", since=7, outputs=2)
+@attributes_of(_run)
 def rnn(
     x: Array,
     w: Array,
@@ -144,6 +144,7 @@ def rnn(
 
 
 @converter("GRU", since=7, outputs=2)
+@attributes_of(_run)
 def gru(
     x: Array,
     w: Array,
@@ -170,10 +171,11 @@ def gru(
         return gru_cell(old, reset, update, candidate, layer.activations)
 
     operands, separate = (x, w, r, b, lengths), bool(linear_before_reset)
-    return _run(cell, ["Sigmoid", "Tanh"], operands, [h], separate_biases=separate, **attributes)
+    return _run(cell, ["Sigmoid", "Tanh"], operands, [h], separate, **attributes)
 
 
 @converter("LSTM", since=7, outputs=3)
+@attributes_of(_run)
 def lstm(
     x: Array,
     w: Array,
@@ -184,7 +186,7 @@ def lstm(
     c: Array | None = None,
     peepholes: Array | None = None,
     *,
-    input_forget: int = 0,
+    input_forget: bool = False,
     **attributes: Any,
 ) -> list[Array]:
     def cell(layer: _Layer, state: State, given: Array) -> State:
@@ -193,7 +195,6 @@ def lstm(
         if peepholes is not None:
             from_i, from_o, from_f = ops.split(peepholes[layer.direction], 3)
             seeing = from_i, from_f, from_o
-        coupled = bool(input_forget)
-        return lstm_cell(state[1], (i, f, o), candidate, layer.activations, seeing, coupled)
+        return lstm_cell(state[1], (i, f, o), candidate, layer.activations, seeing, input_forget)
 
     return _run(cell, ["Sigmoid", "Tanh", "Tanh"], (x, w, r, b, lengths), [h, c], **attributes)

@@ -24,7 +24,11 @@ Reducer = Callable[..., Array]
 def _reduction(name: str, reducer: Reducer, fold: Callable[[Any], Any] | None = None) -> None:
     @converter(name, since=1)
     def convert(
-        x: Operand, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+        x: Operand,
+        axes: Ints | None = None,
+        *,
+        keepdims: bool = True,
+        noop_with_empty_axes: bool = False,
     ) -> Operand:
         axes = as_axes(axes or (() if noop_with_empty_axes else None), x.ndim)
         if (
@@ -35,11 +39,11 @@ def _reduction(name: str, reducer: Reducer, fold: Callable[[Any], Any] | None = 
             and not x.has_data
         ):
             return Known(fold(x.elements.flat), x.dtype).reshape([1] * x.ndim if keepdims else [])
-        result = reducer(widened(as_var(x)), axis=axes, keepdims=bool(keepdims))
+        result = reducer(widened(as_var(x)), axis=axes, keepdims=keepdims)
         return ops.astype(result, x.dtype, copy=False)
 
 
-def _extreme(x: Array, *, axis: tuple[int, ...], keepdims: bool, largest: bool) -> Array:
+def extreme(x: Array, *, axis: tuple[int, ...], keepdims: bool, largest: bool) -> Array:
     """Over no elements, the maximum is the lowest value of the dtype, and vice versa."""
     if not surely(lambda: all(x.shape[each] != 0 for each in axis)):
         widths = [(0, int(each in axis)) for each in range(x.ndim)]
@@ -55,7 +59,7 @@ def _limits(dtype: np.dtype) -> tuple[float, float]:
 
 def _log_sum_exp(x: Array, *, axis: tuple[int, ...], keepdims: bool) -> Array:
     """The largest terms are counted apart, so that the others are not lost beside 1."""
-    peak = _extreme(x, axis=axis, keepdims=True, largest=True)
+    peak = extreme(x, axis=axis, keepdims=True, largest=True)
     peak = ops.where(ops.isfinite(peak), peak, 0)
     terms, largest = ops.exp(x - peak), x == peak
     rest = ops.sum(ops.where(largest, 0, terms), axis=axis, keepdims=keepdims)
@@ -67,8 +71,8 @@ def _log_sum_exp(x: Array, *, axis: tuple[int, ...], keepdims: bool) -> Array:
 _reduction("ReduceSum", ops.sum, sum)
 _reduction("ReduceProd", ops.prod, math.prod)
 _reduction("ReduceMean", ops.mean)
-_reduction("ReduceMax", partial(_extreme, largest=True))
-_reduction("ReduceMin", partial(_extreme, largest=False))
+_reduction("ReduceMax", partial(extreme, largest=True))
+_reduction("ReduceMin", partial(extreme, largest=False))
 _reduction("ReduceL1", lambda x, **over: ops.sum(ops.abs(x), **over))
 _reduction("ReduceL2", lambda x, **over: ops.sqrt(ops.sum(x * x, **over)))
 _reduction("ReduceSumSquare", lambda x, **over: ops.sum(x * x, **over))
@@ -78,11 +82,13 @@ _reduction("ReduceLogSumExp", _log_sum_exp)
 
 def _position(name: str, find: Reducer) -> None:
     @converter(name, since=1)
-    def convert(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Array:
+    def convert(
+        x: Array, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
+    ) -> Array:
         axis = as_axis(axis, x.ndim)
         if not select_last_index:
-            return find(x, axis=axis, keepdims=bool(keepdims))
-        return x.shape[axis] - 1 - find(ops.flip(x, axis=axis), axis=axis, keepdims=bool(keepdims))
+            return find(x, axis=axis, keepdims=keepdims)
+        return x.shape[axis] - 1 - find(ops.flip(x, axis=axis), axis=axis, keepdims=keepdims)
 
 
 _position("ArgMax", ops.argmax)
@@ -120,10 +126,10 @@ def lp_normalize(x: Array, *, axis: int = -1, p: Literal[1, 2] = 2) -> Array:
 
 def _cumulative(name: str, since: int, accumulate: Callable[..., Array]) -> None:
     @converter(name, since=since)
-    def convert(x: Array, axis: Ints, *, exclusive: int = 0, reverse: int = 0) -> Array:
+    def convert(x: Array, axis: Ints, *, exclusive: bool = False, reverse: bool = False) -> Array:
         position = as_axis(axis[0], x.ndim)
         source = ops.flip(x, axis=position) if reverse else x
-        result = accumulate(source, axis=position, dtype=x.dtype, include_initial=bool(exclusive))
+        result = accumulate(source, axis=position, dtype=x.dtype, include_initial=exclusive)
         result = narrow(result, position, 0, x.shape[position])
         return ops.flip(result, axis=position) if reverse else result
 

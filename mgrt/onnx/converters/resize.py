@@ -20,6 +20,7 @@ from mgrt._core.guards import size_max, size_min
 from mgrt._core.limits import MAX_PARTS, check_limit
 from mgrt.kernel.scalar import is_float
 from mgrt.nn import resizing
+from mgrt.onnx.converters.elementwise import saturated
 from mgrt.onnx.known import surely
 from mgrt.onnx.registry import Floats, Ints, Lengths, converter
 from mgrt.ops.arguments import Array, Length, as_axes, at_least
@@ -107,10 +108,10 @@ def resize(
     coordinate_transformation_mode: Transformation = "half_pixel",
     nearest_mode: Rounding = "round_prefer_floor",
     axes: Ints | None = None,
-    antialias: int = 0,
+    antialias: bool = False,
     keep_aspect_ratio_policy: Policy = "stretch",
     cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
+    exclude_outside: bool = False,
     extrapolation_value: float = 0.0,
 ) -> Array:
     axes = as_axes(axes, x.ndim)
@@ -119,12 +120,14 @@ def resize(
     repeats = mode == "nearest" and (coordinate_transformation_mode, nearest_mode) in _REPEATING
     if repeats and all(factors) and x.ndim > 2 and factors[:2] == [1, 1]:
         return nn.upsample_nearest(x, tuple(factors[2:]))
-    if mode != "nearest" and not is_float(x.dtype):
-        raise ModelError(f"{mode} interpolation of {x.dtype} is not supported")
+    dtype, outside = x.dtype, []
+    if mode != "nearest" and not is_float(dtype):
+        if dtype.kind == "b" or dtype.itemsize > 4:
+            raise ModelError(f"{mode} interpolation of {dtype} is not supported")
+        x = x.astype(np.float64 if dtype.itemsize == 4 else np.float32)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     if crops and (roi is None or roi.shape != (2 * len(axes),)):
         raise ModelError(f"expected a roi of {2 * len(axes)} numbers")
-    dtype, outside = x.dtype, []
     denominator: Length
     for position, axis in enumerate(axes):
         stretch = stretches[axis]
@@ -144,9 +147,10 @@ def resize(
             scale = int(stretch.up) / int(stretch.down) if shrinks else 1
             check_limit(math.ceil(2 * len(pieces) / scale), MAX_PARTS, "taps in its filter")
             x = resizing.interpolate(
-                widened(x), axis, numerators, denominator, pieces, scale, bool(exclude_outside)
+                widened(x), axis, numerators, denominator, pieces, scale, exclude_outside
             )
-    x = ops.astype(x, dtype, copy=False)
+    if x.dtype != dtype:
+        x = x.astype(dtype) if is_float(dtype) else saturated(x, None, dtype)
     if outside:
         x = ops.where(
             reduce(ops.logical_or, outside), ops.asarray(extrapolation_value).astype(dtype), x

@@ -15,8 +15,8 @@ from mgrt._core.errors import GraphError
 from mgrt._core.limits import MAX_PARTS, check_limit
 from mgrt.nn.resizing import CUBIC_SLOPE, LINEAR, Filter, cubic, tap_weights
 from mgrt.onnx.converters.indexing import numbered
-from mgrt.onnx.converters.windows import geometry, window_of, window_places
-from mgrt.onnx.registry import Ints, converter
+from mgrt.onnx.converters.windows import convolution_geometry, window_places
+from mgrt.onnx.registry import attributes_of, converter
 from mgrt.ops.arguments import Array, Length
 from mgrt.ops.dtypes import widened
 from mgrt.ops.primitives.control import dynamic_size
@@ -65,7 +65,7 @@ def _sample(x: Array, images: Array, taps: Sequence[Taps]) -> Array:
     return reduce(ops.add, terms)
 
 
-def _confined(place: Array, size: Length, padding: Padding, align_corners: int) -> Array:
+def _confined(place: Array, size: Length, padding: Padding, align_corners: bool) -> Array:
     if padding != "reflection":
         return place if padding == "zeros" else ops.clip(place, 0, size - 1)
     margin = 0 if align_corners else 0.5
@@ -79,7 +79,7 @@ def grid_sample(
     x: Array,
     grid: Array,
     *,
-    align_corners: int = 0,
+    align_corners: bool = False,
     mode: Literal["nearest", "linear", "cubic", "bilinear", "bicubic"] = "linear",
     padding_mode: Padding = "zeros",
 ) -> Array:
@@ -138,15 +138,14 @@ def _largest(counts: Array) -> Length:
 
 
 @converter("RoiAlign", since=10, until=15)
-def roi_align_from_corners(
-    x: Array, regions: Array, images: Array, *, mode: Literal["avg"] = "avg", **attributes: Any
-) -> Array:
-    return roi_align(
-        x, regions, images, coordinate_transformation_mode="output_half_pixel", **attributes
-    )
+@attributes_of(roi_align)
+def roi_align_from_corners(x: Array, regions: Array, images: Array, **attributes: Any) -> Array:
+    attributes.setdefault("coordinate_transformation_mode", "output_half_pixel")
+    return roi_align(x, regions, images, **attributes)
 
 
 @converter("DeformConv", since=19)
+@attributes_of(convolution_geometry)
 def deform_conv(
     x: Array,
     weights: Array,
@@ -154,19 +153,14 @@ def deform_conv(
     bias: Array | None = None,
     mask: Array | None = None,
     *,
-    dilations: Ints | None = None,
     group: int = 1,
-    kernel_shape: Ints | None = None,
     offset_group: int = 1,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **spacing: Any,
 ) -> Array:
     """Each group of channels that shares offsets is sampled as an image of its own."""
-    window, (batch, channels, *sizes) = window_of(weights, kernel_shape), x.shape
+    window, (batch, channels, *sizes) = weights.shape[2:], x.shape
     places, parts, count = offsets.shape[2:], batch * offset_group, math.prod(window)
-    regular = window_places(
-        places, window, **geometry(x, window, "NOTSET", pads, strides, dilations)
-    )
+    regular = window_places(places, window, **convolution_geometry(x, weights, **spacing))
     shifts = ops.unstack(widened(offsets).reshape((parts, count, len(sizes), *places)), axis=2)
     taps = [_linear(a.astype(b.dtype) + b) for a, b in zip(regular, shifts, strict=True)]
     sampled = _sample(

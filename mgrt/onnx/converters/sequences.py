@@ -74,7 +74,7 @@ def map_(items: Items, *others: Unread, body: Body) -> list[Series]:
 
 @converter("SplitToSequence", since=11)
 def split_to_sequence(
-    x: Array, lengths: Decisive | None = None, *, axis: int = 0, keepdims: int = 1
+    x: Array, lengths: Decisive | None = None, *, axis: int = 0, keepdims: bool = True
 ) -> Series:
     axis = as_axis(axis, x.ndim)
     if lengths is not None and shape_of(lengths):
@@ -90,7 +90,7 @@ def split_to_sequence(
 
 
 @converter("ConcatFromSequence", since=11)
-def concatenate(items: Items, *, axis: int, new_axis: int = 0) -> Array:
+def concatenate(items: Items, *, axis: int, new_axis: bool = False) -> Array:
     return (ops.stack if new_axis else ops.concat)([as_var(item) for item in items], axis=axis)
 
 

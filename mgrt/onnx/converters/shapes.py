@@ -41,7 +41,7 @@ def size_of(x: Operand) -> Known:
 
 
 @converter("Reshape", since=5)
-def reshape(x: Operand, shape: Lengths, *, allowzero: int = 0) -> Operand:
+def reshape(x: Operand, shape: Lengths, *, allowzero: bool = False) -> Operand:
     copied = [axis for axis, size in enumerate(shape) if not allowzero and _is(size, 0)]
     if copied and copied[-1] >= x.ndim:
         raise GraphError(f"a 0 in {shape} copies an axis that {x.shape} does not have")
@@ -58,7 +58,7 @@ def flatten(x: Operand, *, axis: int = 1) -> Operand:
     return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-@converter("Squeeze", since=1)
+@converter("Squeeze", since=13)
 def squeeze(x: Operand, axes: Ints | None = None) -> Operand:
     if axes is None:
         axes = [axis for axis, size in enumerate(x.shape) if _is(size, 1)]
@@ -66,6 +66,11 @@ def squeeze(x: Operand, axes: Ints | None = None) -> Operand:
     if not all(same_size(x.shape[axis], 1) for axis in axes):
         raise GraphError(f"cannot squeeze the axes {axes} of the shape {x.shape}")
     return x.reshape(tuple(size for axis, size in enumerate(x.shape) if axis not in axes))
+
+
+@converter("Squeeze", since=1, until=12)
+def squeeze_by_attribute(x: Operand, axes: Ints | None = None) -> Operand:
+    return squeeze(x, axes or None)
 
 
 @converter("Unsqueeze", since=1)

@@ -10,10 +10,9 @@ from mgrt import ops
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import size_min
 from mgrt.onnx import fourier
-from mgrt.onnx.registry import Floats, Ints, Lengths, converter
-from mgrt.onnx.tensors import read_dtype
+from mgrt.onnx.registry import Floats, Ints, Lengths, attributes_of, converter
 from mgrt.ops.arguments import Array, Length, as_axis
-from mgrt.ops.dtypes import widened
+from mgrt.ops.dtypes import float32, widened
 
 
 def _transform(x: Array, length: Length, inverse: bool, onesided: bool) -> Array:
@@ -40,19 +39,20 @@ def dft(
     length: Lengths | None = None,
     axis: Ints = (-2,),
     *,
-    inverse: int = 0,
-    onesided: int = 0,
+    inverse: bool = False,
+    onesided: bool = False,
 ) -> Array:
     position = as_axis(axis[0], x.ndim)
     size = x.shape[position]
     (count,) = length or [2 * (size - 1) if inverse and onesided else size]
-    result = _transform(ops.moveaxis(x, position, -2), count, bool(inverse), bool(onesided))
+    result = _transform(ops.moveaxis(x, position, -2), count, inverse, onesided)
     return ops.moveaxis(result, -2, position)
 
 
 @converter("DFT", since=17, until=19)
+@attributes_of(dft)
 def dft_with_fixed_axis(
-    x: Array, length: Lengths | None = None, *, axis: int = 1, **kind: int
+    x: Array, length: Lengths | None = None, *, axis: int = 1, **kind: bool
 ) -> Array:
     return dft(x, length, [axis], **kind)
 
@@ -64,7 +64,7 @@ def stft(
     window: Array | None = None,
     length: Ints | None = None,
     *,
-    onesided: int = 1,
+    onesided: bool = True,
 ) -> Array:
     x = x[..., None] if x.ndim == 2 else x
     (size,) = length or [x.shape[1] if window is None else window.shape[0]]
@@ -72,12 +72,18 @@ def stft(
     frames = ops.take(x, starts[:, None] + ops.arange(size), axis=1)
     if window is not None:
         frames = frames * window[:, None]
-    return _transform(frames, size, False, bool(onesided))
+    return _transform(frames, size, False, onesided)
 
 
 @converter("MelWeightMatrix", since=17)
 def mel_weights(
-    bands: Ints, length: Ints, rate: Ints, low: Floats, high: Floats, *, output_datatype: int = 1
+    bands: Ints,
+    length: Ints,
+    rate: Ints,
+    low: Floats,
+    high: Floats,
+    *,
+    output_datatype: np.dtype = float32,
 ) -> Array:
     lowest, highest = (math.log1p(hertz / 700) for (hertz,) in (low, high))
     count = bands[0] + 2
@@ -91,4 +97,4 @@ def mel_weights(
         bins < centre, (bins - left) / (centre - left), (right - bins) / (right - centre)
     )
     weights = ops.where(bins == centre, 1, ops.where((left < bins) & (bins < right), slope, 0))
-    return weights.astype(read_dtype(output_datatype))
+    return weights.astype(output_datatype)

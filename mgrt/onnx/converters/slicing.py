@@ -129,5 +129,5 @@ def _crop(x: Array, cuts: list[list[Length]]) -> Array:
 
 
 @converter("Trilu", since=14)
-def triangle(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
+def triangle(x: Array, k: Array | None = None, *, upper: bool = True) -> Array:
     return (ops.triu if upper else ops.tril)(x, k=0 if k is None else k.reshape(()))

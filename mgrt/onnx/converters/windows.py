@@ -10,13 +10,15 @@ from mgrt import nn, ops
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.guards import size_max
 from mgrt._core.limits import MAX_PARTS, check_limit
+from mgrt.nn.resizing import along
 from mgrt.nn.windows import per_axis, reach, spatial_rank
 from mgrt.onnx.converters.reductions import norm
-from mgrt.onnx.registry import ALL, Ints, Lengths, converter
-from mgrt.ops.arguments import Array, Length, replaced
+from mgrt.onnx.registry import ALL, Ints, Lengths, attributes_of, converter
+from mgrt.ops.arguments import Array, Length
 from mgrt.ops.primitives.routines import scatter
 
-AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
+_EXPLICIT = ("NOTSET", "")
 Margins = list[tuple[Length, Length]]
 
 
@@ -31,7 +33,7 @@ def _halves(total: Length, auto_pad: AutoPad) -> tuple[Length, Length]:
 
 def _explicit_margins(x: Array, pads: Ints | None, auto_pad: AutoPad) -> Margins:
     rank = spatial_rank(x)
-    if not pads or auto_pad != "NOTSET":
+    if not pads or auto_pad not in _EXPLICIT:
         return [(0, 0)] * rank
     if len(pads) != 2 * rank:
         raise GraphError(f"expected {2 * rank} pads for the shape {x.shape}, got {pads}")
@@ -41,10 +43,11 @@ def _explicit_margins(x: Array, pads: Ints | None, auto_pad: AutoPad) -> Margins
 def geometry(
     x: Array,
     extents: Sequence[Length],
-    auto_pad: AutoPad,
-    pads: Ints | None,
-    strides: Ints | None,
-    dilations: Ints | None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
 ) -> dict[str, Any]:
     """The `stride`, `dilation` and `padding` of `mgrt.nn`."""
     strides, dilations = _steps(x, strides, "strides"), _steps(x, dilations, "dilations")
@@ -59,10 +62,13 @@ def geometry(
     return {"stride": strides, "dilation": dilations, "padding": padding}
 
 
-def window_of(weights: Array, kernel_shape: Ints | None) -> Sequence[Length]:
+@attributes_of(geometry)
+def convolution_geometry(
+    x: Array, weights: Array, *, kernel_shape: Ints | None = None, **window: Any
+) -> dict[str, Any]:
     if kernel_shape and tuple(kernel_shape) != weights.shape[2:]:
         raise ModelError(f"kernel_shape is {kernel_shape}, but the weights are {weights.shape}")
-    return weights.shape[2:]
+    return geometry(x, weights.shape[2:], **window)
 
 
 def window_places(
@@ -76,7 +82,7 @@ def window_places(
     taps, places = ops.arange(math.prod(window)).reshape((-1, *[1] * len(counts))), []
     for axis, count in enumerate(counts):
         tap = taps // math.prod(window[axis + 1 :]) % window[axis]
-        start = ops.arange(count).reshape(replaced((1,) * len(counts), axis, count)) * stride[axis]
+        start = along(ops.arange(count), axis, len(counts)) * stride[axis]
         place = start + tap * dilation[axis] - padding[axis][0]
         places.append(ops.broadcast_to(place, (math.prod(window), *counts)))
     return places
@@ -91,48 +97,37 @@ def _flat_places(places: Sequence[Array], sizes: Sequence[Length]) -> tuple[Arra
 
 
 @converter("Conv", since=1, alike=ALL)
+@attributes_of(convolution_geometry)
 def conv(
-    x: Array,
-    weights: Array,
-    bias: Array | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    x: Array, weights: Array, bias: Array | None = None, *, group: int = 1, **window: Any
 ) -> Array:
-    how = geometry(x, window_of(weights, kernel_shape), auto_pad, pads, strides, dilations)
-    return nn.conv(x, weights, bias, groups=group, **how)
+    return nn.conv(x, weights, bias, groups=group, **convolution_geometry(x, weights, **window))
 
 
 @converter("ConvTranspose", since=1, alike=ALL)
+@attributes_of(convolution_geometry)
 def conv_transpose(
     x: Array,
     weights: Array,
     bias: Array | None = None,
     *,
     auto_pad: AutoPad = "NOTSET",
-    dilations: Ints | None = None,
     group: int = 1,
-    kernel_shape: Ints | None = None,
     output_padding: Ints | None = None,
     output_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **window: Any,
 ) -> Array:
-    extents, sizes = window_of(weights, kernel_shape), x.shape[2:]
-    strides, dilations = _steps(x, strides, "strides"), _steps(x, dilations, "dilations")
+    how, sizes = convolution_geometry(x, weights, auto_pad=auto_pad, **window), x.shape[2:]
+    strides, padding = how["stride"], how["padding"]
     check_limit(math.prod(strides), MAX_PARTS, "phases in its strides")
     extras = list(per_axis(output_padding or 0, len(sizes), "output_padding", least=0))
-    padding = _explicit_margins(x, pads, auto_pad)
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape or [size * step for size, step in zip(sizes, strides, strict=True)]
-        if not len(wanted) == len(extents) == len(sizes):
-            raise GraphError(f"the weights or the output shape {wanted} do not suit {x.shape}")
+        if len(wanted) != len(sizes):
+            raise GraphError(f"the output shape {wanted} does not suit {x.shape}")
         for axis, size in enumerate(sizes):
-            whole = (size - 1) * strides[axis] + reach(extents[axis], dilations[axis])
+            whole = (size - 1) * strides[axis]
+            whole += reach(weights.shape[2 + axis], how["dilation"][axis])
             excess = whole + extras[axis] - wanted[axis]
             if excess >= 0:
                 padding[axis] = _halves(excess, auto_pad)
@@ -140,33 +135,22 @@ def conv_transpose(
                 padding[axis], extras[axis] = (0, 0), int(wanted[axis] - whole)
             else:
                 raise ModelError(f"{auto_pad} with a window under the stride is not supported")
-    return nn.conv_transpose(
-        x,
-        weights,
-        bias,
-        stride=strides,
-        padding=padding,
-        output_padding=extras,
-        dilation=dilations,
-        groups=group,
-    )
+    return nn.conv_transpose(x, weights, bias, output_padding=extras, groups=group, **how)
 
 
 @converter("MaxPool", since=1, outputs=2)
+@attributes_of(geometry)
 def max_pool(
     x: Array,
     *,
     output_count: int,
     kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    storage_order: int = 0,
-    strides: Ints | None = None,
+    ceil_mode: bool = False,
+    storage_order: bool = False,
+    **window: Any,
 ) -> list[Array]:
-    how = geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
-    largest = nn.max_pool(x, kernel_shape, ceil_mode=_rounds_up(ceil_mode, auto_pad), **how)
+    how = geometry(x, kernel_shape, **window)
+    largest = nn.max_pool(x, kernel_shape, ceil_mode=_rounds_up(ceil_mode, window), **how)
     if output_count == 1:
         return [largest]
     (batch, channels, *sizes), area = x.shape, math.prod(x.shape[2:])
@@ -206,18 +190,11 @@ def max_unpool(
 
 
 @converter("Col2Im", since=18)
-def columns_to_image(
-    columns: Array,
-    sizes: Lengths,
-    window: Ints,
-    *,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Array:
+@attributes_of(geometry)
+def columns_to_image(columns: Array, sizes: Lengths, window: Ints, **spacing: Any) -> Array:
     planes = (columns.shape[0], columns.shape[1] // math.prod(window))
     image = ops.zeros((*planes, *sizes), dtype=columns.dtype)
-    how = geometry(image, window, "NOTSET", pads, strides, dilations)
+    how = geometry(image, window, **spacing)
     counts = nn.max_pool(image, window, **how).shape[2:]
     flat, inside = _flat_places(window_places(counts, window, **how), sizes)
     updates = ops.where(inside, columns.reshape((*planes, *flat.shape)), 0)
@@ -226,53 +203,39 @@ def columns_to_image(
 
 
 @converter("LpPool", since=2)
+@attributes_of(geometry)
 def lp_pool(
-    x: Array,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints | None = None,
-    p: int = 2,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    x: Array, *, kernel_shape: Ints, ceil_mode: bool = False, p: int = 2, **window: Any
 ) -> Array:
-    how = geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
-    if _rounds_up(ceil_mode, auto_pad):
+    how, ceil_mode = geometry(x, kernel_shape, **window), _rounds_up(ceil_mode, window)
+    counts = nn.max_pool(x, kernel_shape, ceil_mode=ceil_mode, **how).shape[2:]
+    if ceil_mode:
         # Padded for one more place than may be needed, so that every window has as many taps.
-        counts = nn.max_pool(x, kernel_shape, ceil_mode=True, **how).shape[2:]
         pairs = zip(how["padding"], how["stride"], strict=True)
         how["padding"] = [(before, after + step - 1) for (before, after), step in pairs]
-    else:
-        counts = nn.max_pool(x, kernel_shape, **how).shape[2:]
     taps = math.prod(kernel_shape)
     norms = norm(x, p, lambda powers: nn.avg_pool(powers, kernel_shape, **how) * taps)
     return norms[(..., *map(slice, counts))].astype(x.dtype)
 
 
 @converter("AveragePool", since=1)
+@attributes_of(geometry)
 def average_pool(
     x: Array,
     *,
     kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    **window: Any,
 ) -> Array:
-    if ceil_mode and count_include_pad and max(dilations or [1]) > 1:
+    how, ceil_mode = geometry(x, kernel_shape, **window), _rounds_up(ceil_mode, window)
+    if ceil_mode and count_include_pad and max(how["dilation"]) > 1:
         raise ModelError("implementations differ on dilations with ceil_mode and count_include_pad")
     return nn.avg_pool(
-        x,
-        kernel_shape,
-        ceil_mode=_rounds_up(ceil_mode, auto_pad),
-        count_include_pad=bool(count_include_pad),
-        **geometry(x, kernel_shape, auto_pad, pads, strides, dilations),
+        x, kernel_shape, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **how
     )
 
 
-def _rounds_up(ceil_mode: int, auto_pad: AutoPad) -> bool:
+def _rounds_up(ceil_mode: bool, window: dict[str, Any]) -> bool:
     """With `auto_pad`, the spec's sizes come out the same in both modes."""
-    return bool(ceil_mode) and auto_pad == "NOTSET"
+    return ceil_mode and window.get("auto_pad", "") in _EXPLICIT
