@@ -148,6 +148,21 @@ def test_each_run_chooses_by_its_sizes(since):
         assert since() == calls
 
 
+@pytest.mark.parametrize(("rows", "calls", "steps"), [(SIDE, 1, 2), (5, 0, 1)])
+def test_an_activation_is_split_off_if_run_time_sizes_start_large(
+    rows, calls, steps, since, monkeypatch
+):
+    monkeypatch.setattr("mgrt.backends.cuda.library.LEAST_TERMS_APART", 1)
+    monkeypatch.setattr("mgrt._core.cuda.blas.LEAST_TERMS", 1)
+    weights = random(256, SIDE)
+    layer = mgrt.compile(lambda x: abs(x @ weights), device="gpu0")
+    for count, expected in [(3, 0), (rows, calls), (SIDE + 7, calls), (2, 0)]:
+        x = random(count, 256)
+        np.testing.assert_allclose(layer(x), abs(x @ weights), atol=1e-3)
+        assert since() == expected
+    assert len(layer.executable(x).ops) == steps
+
+
 def test_without_the_library_or_an_algorithm_the_kernel_runs(since, small_products, monkeypatch):
     a = random(32, 32)
     standin.blas().standin_set_algorithms(False)

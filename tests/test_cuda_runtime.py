@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,7 +29,7 @@ def calls(node):
         pytest.skip("only the stand-in driver counts calls")
     names = ["cuGraphLaunch", "cuGraphInstantiateWithFlags", "cuGraphExecKernelNodeSetParams"]
     names += ["cuLaunchKernel", "cuMemAlloc", "cuMemHostAlloc", "cuStreamSynchronize"]
-    names += ["cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "programmatic edge"]
+    names += ["cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuMemcpyDtoDAsync", "programmatic edge"]
     last = {}
 
     def since():
@@ -82,6 +83,22 @@ def test_only_the_nodes_whose_pointers_changed_are_updated(calls):
     function(second, out=out)
     assert calls() == {"cuGraphLaunch": 1, "cuGraphExecKernelNodeSetParams": 1}
     assert_layers(out.numpy(), rows(3) + 1)
+
+
+def test_another_librarys_array_goes_in_without_a_copy(calls):
+    @mgrt.compile
+    def double(x):
+        x *= 2
+
+    owner = on_gpu(rows(3))
+    foreign = SimpleNamespace(
+        __dlpack__=owner.__dlpack__, __dlpack_device__=owner.__dlpack_device__
+    )
+    double(foreign)
+    calls()
+    double(foreign)
+    assert calls() == {"cuGraphLaunch": 1}
+    np.testing.assert_array_equal(owner.numpy(), 4 * rows(3))
 
 
 def test_a_new_size_updates_the_graph(calls):

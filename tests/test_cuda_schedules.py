@@ -19,6 +19,7 @@ pytest.importorskip("cuda.bindings")
 from cuda.bindings import nvrtc
 
 from mgrt.backends import cuda as backend
+from mgrt.backends.cuda import half_skinny, half_tiled
 from mgrt.backends.cuda.writer import KernelWriter
 
 
@@ -121,6 +122,12 @@ def causal(xp, q, k, v):
     return softmax(np, np.where(np.tri(q.shape[-2]), q @ k.mT / 4, -np.inf)) @ v
 
 
+def side_by_side(xp, x, y):
+    """A product, column sums with a barrier, and elementwise work, none of which needs another."""
+    gradient, sums, waves = x.T @ y, xp.sum(y, axis=0), xp.sin(y[0, :24] * 4)
+    return xp.concat([gradient, sums[None], waves[:, None] * y[:1]])
+
+
 def windows(xp, x):
     return sum(xp.sum(x[n : n + 2], axis=0) for n in range(2))
 
@@ -145,6 +152,9 @@ CASES = {
     "two-passes": ("kernel2", total(None), random(70_001)),
     "two-passes-columns": ("kernel2", total(0), random(40_000, 3)),
     "two-passes-product": ("kernel2", product, random(5, 33_000), random(33_000, 6)),
+    "rows-in-parts": ("kernel3", softmax, random(3, 16_411)),
+    "columns-in-parts": ("kernel2", total((0, 2)), random(70, 3, 475)),
+    "rows-abreast-in-parts": ("kernel2", total(0), random(4100, 11)),
     "row-values-first": ("kernel2", lambda xp, x, y: x * xp.sum(y), random(9000), random(20)),
     "skinny-one-row": ("scatter_sums<16, 1>", *layer(1, 64, 37)),
     "skinny-odd-depth": ("scatter_sums", *layer(7, 45, 19)),
@@ -154,6 +164,12 @@ CASES = {
     "skinny-few-lanes": ("scatter_sums<1, 32>", *layer(40_001, 8, 9)),
     "skinny-float64": ("scatter_sums", *layer(5, 200, 11, np.float64)),
     "skinny-batched": ("scatter_sums", product, random(3, 9, 20), random(3, 20, 5)),
+    "skinny-across-the-depth": (
+        "load_vector<4>",
+        lambda xp, a, b: a.T @ b,
+        random(45, 132),
+        random(45, 68),
+    ),
     "matrix-vector": ("shuffle", product, random(1, 300), random(300, 50)),
     "tiled-small": ("read_tile<32>", product, random(35, 8300), random(8300, 33)),
     "tiled-medium": ("read_tile<64>", *layer(700, 21, 610)),
@@ -167,7 +183,7 @@ CASES = {
     "half-odd-sizes": ("add_products", *layer(19, 45, 27, np.float16)),
     "half-long-depth": ("add_products", *layer(9, 5000, 16, np.float16)),
     "half-two-warps-across": ("add_products", *layer(120, 64, 1530, np.float16)),
-    "half-large": ("add_products", *layer(1000, 40, 1020, np.float16)),
+    "half-tiled": ("staged_fragment<128>", *layer(1000, 40, 1020, np.float16)),
     "half-batched": ("add_products", product, half(3, 20, 50), half(3, 50, 12)),
     "half-transposed": ("add_products", lambda xp, a, b: a.T @ b, half(16, 12), half(16, 12)),
     "half-convolution": (
@@ -186,6 +202,7 @@ CASES = {
     "prologue-half": ("staged", *normed_layer(37, 128, 80, np.float16)),
     "prologue-joins-inputs": ("staged", two_inputs, random(1, 24), random(1, 40)),
     "inlined-product": ("shuffle", gates, random(1, 24), random(1, 40)),
+    "side-by-side": ("part2", side_by_side, random(40, 24), random(40, 36)),
     "points-wide-windows": ("totals", windows, random(3, 140_000)),
     "attention-causal": ("staged", causal, half(3, 24, 16), half(3, 24, 16)[::-1], half(3, 24, 8)),
     "attention": ("staged", *attention(2, 11, 3, 8)),
@@ -276,13 +293,47 @@ def test_tensor_cores_take_run_time_sizes():
         check(lambda a, b: (mgrt.asarray(a, device="gpu0") @ b).numpy(), product, arrays)
 
 
+def on_tile(tile, monkeypatch):
+    """Products that are small enough for the stand-in would choose another schedule."""
+    monkeypatch.setattr(half_skinny, "choose", lambda *_: None)
+    monkeypatch.setattr(half_tiled, "_choose", lambda *_: tile)
+
+
+@pytest.mark.parametrize("tile", [*half_tiled.LARGEST, *half_tiled.TILES], ids=str)
+def test_each_tile_of_half_types_computes_a_convolution(tile, monkeypatch):
+    on_tile(tile, monkeypatch)
+    convolve = convolution(132, 24, 3, dtype=np.float16)
+
+    def function(xp, x, skip):
+        return xp.maximum(convolve(xp, xp.permute_dims(x, (0, 3, 1, 2))) + skip, 0)
+
+    ours = mgrt.compile(lambda *given: function(mgrt, *given), device="gpu0")
+    with recording() as kernels:
+        check(ours, function, [half(2, 13, 11, 24), half(2, 132, 13, 11)])
+    assert f"staged_fragment<{tile.height}>" in kernels[0].source
+
+
+@pytest.mark.parametrize("dtype", ["f2", pytest.param(ml_dtypes.bfloat16, marks=pytest.mark.full)])
+def test_tiles_of_half_types_take_run_time_sizes_and_any_layout(dtype, monkeypatch):
+    on_tile(half_tiled.TILES[0], monkeypatch)
+
+    def function(xp, a, b):
+        return xp.tanh(a @ b / 64)
+
+    ours = mgrt.compile(lambda *given: function(mgrt, *given), device="gpu0")
+    for n, m, k, columns in [(2, 130, 70, 67), (3, 9, 200, 12), (2, 140, 5, 70), (4, 3, 64, 2)]:
+        check(ours, function, [random(n, m, k, dtype=dtype), random(n, k, columns, dtype=dtype)])
+
+
 def assert_waits_first(kernels):
     for kernel in kernels:
-        assert "__restrict__" not in kernel.source
-        body = kernel.source.partition("using Index")[2]
-        # The indentation shows that no condition or loop is round the wait.
-        before, _ = re.split(r"^    await_inputs\(\);$", body, flags=re.MULTILINE)
-        assert not re.search(r"\bbuffer\d|\breturn\b", before)
+        assert "__restrict__" not in kernel.source and "using Index" in kernel.source
+        for body in re.findall(r"using Index.*?^}", kernel.source, re.MULTILINE | re.DOTALL):
+            # The indentation shows that no condition or loop is round the wait.
+            before, _ = re.split(r"^    await_inputs\(\);$", body, flags=re.MULTILINE)
+            # A part that a kernel hands over to is one of these bodies itself.
+            before = re.sub(r"return MGRT_ENTRY_part\d\([\w ,()*+<>-]*\);", "", before)
+            assert not re.search(r"\bbuffer\d|\breturn\b", before)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -290,7 +341,7 @@ def test_touches_only_constants_before_the_wait(name):
     assert_waits_first(compiled(name)[1])
 
 
-def test_a_growing_cache_needs_no_new_kernels():
+def test_a_growing_cache_needs_no_new_kernels_and_no_new_graph():
     keys, values = (mgrt.zeros((2, 40, 8), device="gpu0") for _ in range(2))
 
     @mgrt.compile
@@ -301,10 +352,13 @@ def test_a_growing_cache_needs_no_new_kernels():
     words = random(2, 40, 8)
     for position in range(3):
         step(words[:, position : position + 1].copy(), position)
+    calls = () if standin.activate() else ("cuGraphInstantiateWithFlags", "cuGraphLaunch")
+    before = [standin.count(call) for call in calls]
     with recording() as kernels:
         for position in range(3, 40):
             result = step(words[:, position : position + 1].copy(), position)
     assert not kernels
+    assert [standin.count(call) - n for call, n in zip(calls, before, strict=True)] in ([], [0, 37])
     expected = softmax(np, words[:, -1:] @ words.mT / 8**0.5) @ -words
     np.testing.assert_allclose(np.asarray(result), expected, atol=1e-5)
 
@@ -317,6 +371,54 @@ def test_small_independent_kernels_share_a_launch():
             results = ours(x, y, z)
         assert len(kernels) <= 1
         assert all(map(np.array_equal, results, (x + 1, y.T * 2, -z)))
+
+
+def test_a_training_step_updates_weights_beside_the_next_gradient():
+    def train(device):
+        shapes = [(24, 32), (32,), (32, 32), (32,), (32, 10), (10,)]
+        weights = [mgrt.asarray(random(*shape) / 8, device=device) for shape in shapes]
+
+        def loss(weights, x, target):
+            for matrix, bias in zip(weights[:4:2], weights[1:4:2], strict=True):
+                x = mgrt.nn.relu(x @ matrix + bias)
+            return mgrt.mean((x @ weights[4] + weights[5] - target) ** 2)
+
+        @mgrt.compile(device=device)
+        def step(*batch):
+            value, gradients = mgrt.value_and_grad(loss)(weights, *batch)
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight -= 0.05 * gradient
+            return value
+
+        losses = []
+        for reverse in (False, True, False):
+            with standin.thread_order(reverse):
+                losses.append(step(random(64, 24), random(64, 10)))
+        return [np.array(losses), *(weight.numpy() for weight in weights)]
+
+    with recording() as kernels:
+        ours = train("gpu0")
+    assert len(kernels) <= 7
+    assert_waits_first(kernels)
+    for result, expected in zip(ours, train("cpu"), strict=True):
+        np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("options", "steps"), [({}, 2), ({"memory_budget": "1MiB"}, 3)])
+def test_a_kernel_moves_up_beside_another_unless_memory_is_short(options, steps):
+    def function(x, y):
+        return (x @ x) @ x, (y @ y) @ y
+
+    ours, arrays = mgrt.compile(function, device="gpu0", **options), (random(8, 8), random(9, 9))
+    for result, expected in zip(ours(*arrays), function(*arrays), strict=True):
+        np.testing.assert_allclose(result, expected, atol=1e-3)
+    assert len(ours.executable(*arrays).ops) == steps
+
+
+def test_the_reductions_of_a_row_share_a_barrier():
+    with recording() as kernels:
+        mgrt.compile(lambda x, y: x.sum(1) * y.max(1), device="gpu0")(*random(2, 3, 500))
+    assert [kernel.source.count("__syncthreads") for kernel in kernels] == [1]
 
 
 def test_a_branch_that_is_not_taken_still_waits():
@@ -347,6 +449,7 @@ def test_the_writer_refuses_an_early_load():
 @pytest.mark.parametrize("capability", [80, 90, max(nvrtc.nvrtcGetSupportedArchs()[1])])
 def test_compiles_for_other_architectures(capability):
     names = ["points-wide", "prologue", "tiled-medium", "attention-half", "bfloat16"]
+    names += ["half-tiled", "side-by-side"]
     kernels = [kernel for name in names for kernel in compiled(name)[1]]
     assert backend.compile_kernels(kernels, capability).startswith(b"\x7fELF")
 
@@ -398,13 +501,18 @@ def test_positions_beyond_32_bits_are_computed_in_64():
     assert steps(np.ones(4, np.int64)).tolist() == [n * 2**31 + 1 for n in range(4)]
 
 
+def refuse_spills(monkeypatch):
+    flags = ("--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error")
+    flags += tuple(flag for flag in backend.nvrtc.OPTIONS if flag != "--disable-warnings")
+    monkeypatch.setattr(backend.nvrtc, "OPTIONS", flags)
+    return flags
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("capability", [80, 90, max(nvrtc.nvrtcGetSupportedArchs()[1])])
 def test_no_kernel_spills_registers(capability, monkeypatch):
     kernels = [kernel for name in CASES for kernel in compiled(name)[1]]
-    flags = ("--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error")
-    flags += tuple(flag for flag in backend.nvrtc.OPTIONS if flag != "--disable-warnings")
-    monkeypatch.setattr(backend.nvrtc, "OPTIONS", flags)
+    flags = refuse_spills(monkeypatch)
     backend.compile_kernels(kernels, capability)
     monkeypatch.setattr(backend, "PRELUDE", f"{backend.PRELUDE}\n#define __launch_bounds__(...)")
     monkeypatch.setattr(backend.nvrtc, "OPTIONS", (*flags, "--maxrregcount=32"))

@@ -1,6 +1,7 @@
 """Back ends: each turns loop nests into machine code for one kind of comp node.
 
-`mgrt.backends.<node.backend>.create(node)` gives the `Backend` for a node.
+`mgrt.backends.<node.backend>.create(node, hints)` gives the `Backend` for a node. `hints` has the
+run-time sizes of the call that is being compiled, if there is one; the code must serve any sizes.
 """
 
 from __future__ import annotations

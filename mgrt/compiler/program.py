@@ -32,7 +32,7 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
     spanning.locate_state(flow, traced, node)
     arrange_exchanges(flow, sizes)
     backends: dict[CompNode, Backend] = {
-        each: import_module(f"mgrt.backends.{each.backend}").create(each)
+        each: import_module(f"mgrt.backends.{each.backend}").create(each, sizes.hints)
         for each in spanning.nodes_of(flow, node)
     }
     simplify(flow, backends.values(), options)

@@ -49,5 +49,5 @@ class CpuBackend:
         return jit.load(image, len(kernels))
 
 
-def create(node: CompNode) -> CpuBackend:
+def create(node: CompNode, hints: object) -> CpuBackend:
     return CpuBackend(current_target())

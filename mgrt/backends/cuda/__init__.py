@@ -22,7 +22,7 @@ has a plan for it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -33,6 +33,7 @@ from mgrt._core.cuda.library import LibraryKernel
 from mgrt._core.cuda.node import CudaNode
 from mgrt._core.env import env
 from mgrt._core.node import Kernel
+from mgrt._core.sizes import Expr
 from mgrt.backends.cuda import (
     attention,
     fragments,
@@ -64,8 +65,8 @@ class CudaBackend:
     copies_padding = False
     table_length = 0
 
-    def __init__(self, node: CudaNode) -> None:
-        self.node, self.gpu = node, node.gpu
+    def __init__(self, node: CudaNode, hints: Mapping[Expr, int]) -> None:
+        self.node, self.gpu, self.hints = node, node.gpu, hints
         self.processors, self.has_tensor_cores = self.gpu.multiprocessors, self.gpu.capability >= 80
         # A nest may be tried beside several others.
         self._canonical = cache(canonical)
@@ -75,22 +76,23 @@ class CudaBackend:
 
     def prepare(self, nest: Nest) -> list[Nest]:
         steps = map(pack_weights, expand(nest, routines.BODIES))
-        return [part for step in steps for part in self._for_library(step) or split(step)]
+        return [
+            part
+            for step in steps
+            for part in self._for_library(step) or split(step, self.processors)
+        ]
 
     def _for_library(self, nest: Nest) -> list[Nest] | None:
-        parts = library.isolate(nest)
+        parts = library.isolate(nest, self.hints)
         return parts if parts and _has_library() else None
 
     def can_render(self, chain: Chain) -> bool:
-        if any(self._is_for_library(stage) for stage in chain.stages):
+        if any(library.takes(stage, self.hints) for stage in chain.stages) and _has_library():
             return False
         if are_independent(chain.stages):
             has_statements = any(statements(stage) is not None for stage in chain.stages)
             return not has_statements and side_by_side.pays(self._parts(chain), self.processors)
         return self._plan_pipeline(chain) is not None
-
-    def _is_for_library(self, nest: Nest) -> bool:
-        return not nest.sizes and library.describe(nest) is not None and _has_library()
 
     def render(self, nest: Nest) -> Rendered:
         if isinstance(nest, Chain):
@@ -135,8 +137,8 @@ class CudaBackend:
         )
 
 
-def create(node: CudaNode) -> CudaBackend:
-    return CudaBackend(node)
+def create(node: CudaNode, hints: Mapping[Expr, int]) -> CudaBackend:
+    return CudaBackend(node, hints)
 
 
 def _schedule(processors: int, has_tensor_cores: bool, nest: Nest, threads: int) -> Code:

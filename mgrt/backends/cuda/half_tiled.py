@@ -19,7 +19,7 @@ from mgrt.backends.cuda.fragments import (
     fragment,
     has_whole_fragments,
 )
-from mgrt.backends.cuda.products import Axes, Factor, Product
+from mgrt.backends.cuda.products import Axes, Product
 from mgrt.backends.cuda.writer import SHARED_BYTES, VECTOR, WARP, KernelWriter, span
 from mgrt.kernel import scalar
 
@@ -46,14 +46,9 @@ class _Side:
     def __init__(
         self, out: KernelWriter, product: Product, tile: Tile, axes: Axes, first: str, size: int
     ) -> None:
-        self.out, self.depth, self.axes, self.first, self.size = (
-            out,
-            product.depth,
-            axes,
-            first,
-            size,
-        )
-        self.factor: Factor = product.left if axes == product.rows else product.right
+        self.out, self.depth = out, product.depth
+        self.axes, self.first, self.size = axes, first, size
+        self.factor = product.left if axes == product.rows else product.right
         self.terms, self.threads = _slabs_in_a_stage(tile) * SLAB, tile.threads
         self.turns = size * self.terms // (RUN * tile.threads)
         self.fetched = out.fresh("fetched")
@@ -151,8 +146,9 @@ def _finish(
         out.bind(product.columns, out.clamped(column, columns, tile.breadth, width))
         return all_of([out.below(row, rows, tile.height), out.below(column, columns, tile.breadth)])
 
+    def sum_at(step: str) -> str:
+        return sums + "".join(f"[{digit}]" for digit in out.digits(step, extents))
+
     count = 2 * tile.columns * VECTOR // width
     finish = Finish(out, product.nest.stores, product.columns, width, count, move)
-    finish.store_sums(
-        product.sum, lambda step: "{}[{}][{}][{}]".format(sums, *out.digits(step, extents))
-    )
+    finish.store_sums(product.sum, sum_at)

@@ -6,9 +6,9 @@ one point needs: the four gates of a unit of an LSTM, say. The chain then become
 
 from __future__ import annotations
 
-from mgrt._core.sizes import Expr, extent_of
+from mgrt._core.sizes import extent_of
 from mgrt.backends.cuda.products import find_product
-from mgrt.backends.cuda.writer import span
+from mgrt.backends.cuda.writer import digits_of, span
 from mgrt.kernel import Dim
 from mgrt.kernel.chains import Chain
 from mgrt.kernel.loops import Nest, row_major
@@ -54,10 +54,7 @@ def _substitute(producer: Nest, reader: Nest) -> Nest | None:
         return None
 
     def element(position: Dim) -> Scalar:
-        values: dict[Expr, Dim] = {}
-        for axis in reversed(axes[1:]):
-            values[axis], position = position % extent_of(axis), position // extent_of(axis)
-        return producer.rewrite(values | {axes[0]: position}).stores[0].value
+        return producer.rewrite(digits_of(position, axes)).stores[0].value
 
     values = {load: element(load.attribute.position) for load in loads}
     return reader.rewrite(replace=lambda node: values.get(node, node))

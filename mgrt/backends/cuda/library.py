@@ -1,23 +1,24 @@
 """The products that cuBLASLt can take: strided matrices, with a bias and a residual at most.
 
-With static sizes, a large product is cut out of whatever else its nest does. With run-time sizes
-the nest stays whole, and each run chooses between the library and the generated kernel.
+A large product is cut out of whatever else its nest does. With run-time sizes, that goes by the
+hints: the sizes of the call that is being compiled. Each run then chooses between the library and
+the generated kernel.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from mgrt._core.cuda import blas
-from mgrt._core.sizes import coefficient, extent_of, substitute
+from mgrt._core.sizes import Expr, coefficient, extent_of, substitute
 from mgrt.backends.cuda.code import Code
 from mgrt.backends.cuda.products import Axes, Product, find_product
 from mgrt.backends.cuda.writer import span
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Rendered, length_of
+from mgrt.kernel.loops import Nest, Rendered
 from mgrt.kernel.normal_form import normalize
 from mgrt.kernel.packing import stored_apart
 from mgrt.kernel.scalar import FLOAT32, Buffer, Scalar
@@ -53,21 +54,27 @@ def describe(nest: Nest) -> blas.Matmul | None:
     return matmul if nest.sizes or blas.as_gemm(matmul) else None
 
 
+def takes(nest: Nest, hints: Mapping[Expr, int]) -> bool:
+    """Whether the library would run the whole nest in the call that is being compiled."""
+    matmul = describe(nest) if hints.keys() >= set(nest.sizes) else None
+    return matmul is not None and blas.as_gemm(matmul.at(dict(hints))) is not None
+
+
 def offer(generated: Code, nest: Nest, matmul: blas.Matmul) -> Rendered:
     """A kernel with the library as its alternative, whose workspace it is given too."""
     kernel = generated._replace(parameters=("u8* workspace", *generated.parameters)).as_kernel()
     return kernel._replace(workspace=matmul.workspace_bytes, library=(matmul, nest.sizes))
 
 
-def isolate(nest: Nest) -> list[Nest] | None:
+def isolate(nest: Nest, hints: Mapping[Expr, int]) -> list[Nest] | None:
     """Nests that together do the same, of which one is for the library; None if that is no gain."""
-    product = None if nest.sizes else _large_product(nest)
+    product = _large_product(nest) if hints.keys() >= set(nest.sizes) else None
     if product is None:
         return None
-    if describe(nest):
+    if takes(nest, hints):
         return [nest]
-    depth = length_of(*product.depth)
-    if depth < LEAST_DEPTH_APART or length_of(*nest.axes) * depth < LEAST_TERMS_APART:
+    points, depth = (substitute(span(axes), dict(hints)) for axes in (nest.axes, product.depth))
+    if depth < LEAST_DEPTH_APART or points * depth < LEAST_TERMS_APART:
         return None
     before: list[Nest] = []
     dtype = product.left.load.dtype
@@ -77,7 +84,7 @@ def isolate(nest: Nest) -> list[Nest] | None:
             return None
         gather, nest, total = _gathered(product)
         before.append(gather)
-        if describe(normalize(nest)):
+        if takes(normalize(nest), hints):
             return [gather, normalize(nest)]
     else:
         total = product.sum
@@ -85,7 +92,7 @@ def isolate(nest: Nest) -> list[Nest] | None:
     for value in (scalar.cast(total, dtype), total):
         first, load = stored_apart(nest, (*product.batch, *outer, *inner), value)
         first, rest = normalize(first), nest.replacing(value, load)
-        if not rest.reductions and describe(first):
+        if not rest.reductions and takes(first, hints):
             return [*before, first, normalize(rest)]
     return None
 

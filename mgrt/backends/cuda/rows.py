@@ -43,28 +43,30 @@ class Plan(NamedTuple):
 
 
 def row_axes(nest: Nest) -> tuple[Expr, ...]:
-    """The nest's axes, less those that its reductions are computed outside of."""
-    outer = [node.axes for node in nest.reductions if node.axes < set(nest.axes)]
+    """The nest's axes, less those that its longer reductions are computed outside of."""
+    reductions = long_reductions(nest) or nest.reductions
+    outer = [node.axes for node in reductions if node.axes < set(nest.axes)]
     return tuple(a for a in nest.axes if not outer or any(a in axes for axes in outer))
 
 
-def is_short(nest: Nest, limit: int = SHORT_ROW) -> bool:
-    lengths = (span(node.attribute.axes) for node in nest.reductions)
-    return all(isinstance(length, int) and length <= limit for length in lengths)
+def long_reductions(nest: Nest, limit: int = SHORT_ROW) -> list[Scalar]:
+    """Those that may have more terms than the limit, each after those that it needs."""
+    lengths = {node: span(node.attribute.axes) for node in nest.reductions}
+    return [node for node, n in lengths.items() if not isinstance(n, int) or n > limit]
 
 
 def plan(nest: Nest, processors: int) -> Plan | None:
     """How to share the rows, or None if a thread for each point is better."""
     axes = row_axes(nest)
     shared = _shared_reductions(nest, axes)
-    if not shared or is_short(nest):
+    if not shared or not long_reductions(nest):
         return None
     longest = max(shared, key=lambda node: typical(span(node.attribute.axes)))
     length, rows = span(longest.attribute.axes), typical(span(axes))
     busy = processors * BUSY_THREADS
     abreast = lanes = 1
     if axes and _step(longest, axes[-1]) <= _step(longest, longest.attribute.axes[-1]):
-        if axes == nest.axes and is_short(nest, SHORT_WINDOW):
+        if axes == nest.axes and not long_reductions(nest, SHORT_WINDOW):
             return None
         abreast = min(power_of_two(rows), WARP if rows >= processors * WARP // 2 else SECTOR)
     else:

@@ -31,6 +31,14 @@ def span(axes: Iterable[Expr]) -> Dim:
     return product(map(extent_of, axes))
 
 
+def digits_of(position: Dim, axes: Sequence[Expr]) -> dict[Expr, Dim]:
+    """Where some axes are at a position in row-major order."""
+    values: dict[Expr, Dim] = {}
+    for axis in reversed(axes[1:]):
+        values[axis], position = position % extent_of(axis), position // extent_of(axis)
+    return values | {axes[0]: position}
+
+
 def is_wide(position: Dim, axis: Expr, width: int = VECTOR) -> bool:
     """Whether `width` steps along an axis, from a multiple of that, are one vector of a buffer."""
     return coefficient(position, axis) == 1 and (position - axis) % width == 0
