@@ -1,6 +1,8 @@
 """Operators from shared libraries and from Python."""
 
+import copy
 import ctypes
+import pickle
 import shutil
 import subprocess
 from pathlib import Path
@@ -230,3 +232,12 @@ def test_a_host_operator_is_held_to_its_signature():
     np.testing.assert_array_equal(scale(TAPS, 2).numpy(), TAPS * 2)
     with pytest.raises(mgrt.GraphError, match=r"returned float32 \(3,\)"):
         scale(X[0], 2)
+
+
+def test_an_operator_pickles_as_its_name():
+    double = mgrt.define_elementwise(lambda x: x + x, name="double")
+    pickled = pickle.dumps(double)
+    assert pickle.loads(pickled) is double is copy.deepcopy(double)
+    forget_operators()
+    with pytest.raises(mgrt.GraphError, match="no operator named 'double'"):
+        pickle.loads(pickled)

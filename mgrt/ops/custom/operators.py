@@ -54,8 +54,17 @@ class CustomOperator:
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
     def _prepared(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
         return operands
+
+
+def _named(name: str) -> CustomOperator:
+    if name not in defined:
+        raise GraphError(f"this process has no operator named {name!r}; define or load it first")
+    return defined[name]
 
 
 class KernelOperator(CustomOperator):
