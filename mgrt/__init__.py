@@ -17,7 +17,7 @@ from mgrt._core.counters import snapshot as counters
 from mgrt._core.env import env
 from mgrt._core.errors import DeviceError, Error, GraphError, ModelError, OutOfMemoryError
 from mgrt._core.node import CompNode, Event, finalize
-from mgrt._core.numpy_names import RENAMED as _RENAMED
+from mgrt._core.numpy_names import hint as _hint
 from mgrt._core.profiling import profiler
 from mgrt._core.tensor import Tensor
 
@@ -137,8 +137,7 @@ def __getattr__(name: str) -> _Any:
     if name in ops.__all__:
         found = globals()[name] = getattr(ops, name)
         return found
-    hint = f"; use mgrt.{_RENAMED[name]}" if name in _RENAMED else ""
-    raise AttributeError(f"module 'mgrt' has no attribute {name!r}{hint}")
+    raise AttributeError(f"module 'mgrt' has no attribute {name!r}{_hint(name)}")
 
 
 def __dir__() -> list[str]:

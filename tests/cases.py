@@ -180,6 +180,13 @@ both(close, "clip,constants", lambda xp, x: xp.clip(x, -0.5, 0.25), "f32[n] spec
 both(close, "clip,above", lambda xp, x: xp.clip(x, max=0.25), "f64[n] special")
 
 both(exact, "clip,beyond", lambda xp, x: xp.clip(x, -500, 7), "i8[n] special")
+for decimals in (2, -1):
+    both(
+        close, f"round,{decimals}", lambda xp, x, d=decimals: xp.round(x * 50, d), "f64[n] special"
+    )
+same(exact, "round", "i32[n]", decimals=-1)
+same(exact, "isclose", "f32[n] special", "f32[9,1] special", rtol=0.5, equal_nan=True)
+same(exact, "nan_to_num", "f16[n] special", neginf=-7)
 exact("threefry", bits.threefry, references.threefry, "u64[n] special", "u64[3,1] special")
 
 # Layouts and promotion
@@ -233,6 +240,7 @@ for name, make in {
 }.items():
     both(exact, name, lambda xp, x, make=make: make(xp, x.shape[0], x.device), "f32[n]")
 both(close, "linspace", lambda xp, x: xp.linspace(-1, 2.5, x.shape[0], device=x.device), "f32[n]")
+both(close, "linspace,arrays", lambda xp, x, y: xp.linspace(x, y, 3), "f32[n]", "f32[3,1]")
 both(close, "linspace,open", lambda xp, x: xp.linspace(0, 1, 5, endpoint=False), "f32[1]")
 same(exact, "zeros_like", "f16[2,n]")
 same(exact, "ones_like", "bool[]")
@@ -250,6 +258,12 @@ for name, function, *inputs in [
     ("permute_dims", lambda xp, x: xp.permute_dims(x, (2, 0, -2)), "f32[3,n,18]"),
     ("matrix_transpose", lambda xp, x: xp.matrix_transpose(x), "f64[2,n,35]"),
     ("moveaxis", lambda xp, x: xp.moveaxis(x, (0, -1), (2, 0)), "u8[2,3,n,5]"),
+    ("swapaxes", lambda xp, x: xp.swapaxes(x, 0, -1), "f32[2,n,3]"),
+    ("diagonal", lambda xp, x: xp.diagonal(x, -2, 2, 0), "f32[n,2,9]"),
+    ("diag", lambda xp, x: xp.diag(x, 2), "f32[n] special"),
+    ("trace", lambda xp, x: xp.trace(x, 1), "i8[n,7]"),
+    ("outer", lambda xp, a, b: xp.outer(a, b), "f32[n]", "i8[2,3]"),
+    ("unravel_index", lambda xp, x: xp.stack(xp.unravel_index(x, (2, 4, 5))), "u8[n]"),
     ("broadcast_to", lambda xp, x: xp.broadcast_to(x, (2, x.shape[0], 3)), "bf16[n,1]"),
     ("expand_dims", lambda xp, x: xp.expand_dims(x, axis=(0, -1)), "f32[n]"),
     ("squeeze", lambda xp, x: xp.squeeze(x, axis=(0, 2)), "f32[1,n,1]"),
@@ -258,6 +272,7 @@ for name, function, *inputs in [
     ("concat", lambda xp, *xs: xp.concat(xs, axis=-1), "f32[2,n]", "f32[2,0]", "i8[2,5] strided"),
     ("concat,flat", lambda xp, *xs: xp.concat(xs, axis=None), "bool[2,n]", "bool[]"),
     ("concat,many", lambda xp, x: xp.concat([x + i for i in range(19)]), "i32[n]"),
+    ("stack,many", lambda xp, x: xp.stack([x[::-1] + i for i in range(11)], 1), "f32[n,2]"),
     ("stack", lambda xp, *xs: xp.stack(xs, axis=-1), "f16[n]", "f16[n]", "f16[n]"),
     ("unstack", lambda xp, x: xp.subtract(*xp.unstack(x, axis=1)), "f32[n,2]"),
     ("split", lambda xp, x: xp.concat(xp.split(x, 3, axis=1)[::-1]), "f32[n,6]"),
@@ -268,6 +283,7 @@ for name, function, *inputs in [
     ("repeat,flat", lambda xp, x: xp.repeat(x, 2), "u8[n,2]"),
     ("repeat,each", lambda xp, x: xp.repeat(x, [2, 0, 1], axis=1), "f32[n,3]"),
     ("roll", lambda xp, x: xp.roll(x, (3, -8), axis=(0, 1)), "f32[n,5]"),
+    ("roll,data", lambda xp, x, shift: xp.roll(x, shift, 1), "f32[2,n]", "i8[]"),
     ("roll,flat", lambda xp, x: xp.roll(x, 4), "i16[n,2] strided"),
     ("broadcast_arrays", lambda xp, *xs: xp.stack(xp.broadcast_arrays(*xs)), "u8[n]", "u8[2,1]"),
     ("along", lambda xp, x, i: xp.take_along_axis(x, i, axis=1), "f32[n,4,3]", "i32[n,9,1] small"),
@@ -277,10 +293,11 @@ for name, function, *inputs in [
     ("take,flat", lambda xp, x, i: xp.take(x, i), "i32[2,n] strided", "u64[] small"),
     ("pad", lambda xp, x: xp.pad(x, ((1, 0), (2, 17)), constant_values=3), "f32[2,n]"),
     ("pad,values", lambda xp, x: xp.pad(x, 1, constant_values=((1, 2), (3, 4))), "i8[2,n]"),
+    ("pad,array", lambda xp, x, y: xp.pad(x, 2, constant_values=y), "f32[n]", "f32[2]"),
     ("pad,empty", lambda xp, x: xp.pad(x, (1, 2)), "f32[0]"),
     *(
         (f"pad,{mode}", lambda xp, x, m=mode: xp.pad(x, ((7, 1), (0, 2), (3, 4)), m), "f32[3,1,n]")
-        for mode in ("edge", "reflect", "wrap")
+        for mode in ("edge", "reflect", "symmetric", "wrap")
     ),
 ]:
     both(exact, name, function, *inputs)
@@ -298,6 +315,18 @@ def _written(xp, x, key, new):
     return result
 
 
+def _added_at(xp, x, indices, new):
+    result = xp.asarray(x, copy=True)
+    (np.add.at if xp is np else mgrt.add_at)(result, (indices, slice(1, None)), new)
+    return result
+
+
+def _put_along(xp, x, indices, new):
+    result = xp.asarray(x, copy=True)
+    xp.put_along_axis(result, indices, new, 1)
+    return result
+
+
 def _wrong_branch(value, limit):
     return ValueError("the wrong branch ran")
 
@@ -310,6 +339,8 @@ def _branch_that_cannot_run(x):
 both(exact, "setitem", _with_slice_written, "f32[5,n]", "f32[3,1]")
 both(exact, "setitem,mask", _written, "f32[n,3]", "bool[n]", "f32[3]")
 both(exact, "setitem,indices", _written, "i16[4,3] strided", "i64[n] small", "i16[n,1]")
+both(exact, "add_at", _added_at, "f32[4,3] strided", "i64[n] small", "f32[n,1]")
+both(exact, "put_along_axis", _put_along, "f32[n,4]", "i32[n,2] small", "f32[2]")
 exact("cond", _branch_that_cannot_run, np.negative, "f32[n]")
 
 # Reductions
@@ -347,6 +378,13 @@ for name in ("argmax", "argmin"):
     same(exact, name, "i8[n,6] small", axis=0, keepdims=True)
     same(exact, name, "f16[3,n] strided", keepdims=True)
 
+same(close, "mean", "i8[n,5]", axis=0, dtype=np.float32, result="f32")
+for order in (2, 1, 0, np.inf, 3.5):
+    ours, theirs = (partial(m.vector_norm, axis=-1, ord=order) for m in (mgrt, np.linalg))
+    close(f"vector_norm,{order}", ours, theirs, "f32[3,n]")
+close("logsumexp", partial(mgrt.logsumexp, axis=0), np.logaddexp.reduce, "f32[n,40] special")
+same(close, "median", "f32[3,n,2]", axis=(0, 1), keepdims=True)
+same(close, "quantile", "f16[n,3]", q=[0, 0.3, 1], axis=0)
 same(exact, "count_nonzero", "f32[n,9] special", axis=0)
 
 # Running totals, sorting and searching
@@ -379,6 +417,26 @@ both(
 )
 same(exact, "isin", "f32[2,n] special", "f32[9] special")
 same(exact, "isin", "i8[n]", "i32[0]", invert=True)
+same(exact, "isin", "i64[n] special", "u64[9] special")
+for largest in (True, False):
+    exact(
+        f"top_k,{largest}",
+        lambda x, largest=largest: mgrt.top_k(x, 3, 0, largest=largest).indices,
+        lambda x, sign=1 - 2 * largest: np.argsort(sign * x, 0, stable=True)[:3],
+        "i32[n,2] small",
+    )
+both(exact, "histogram", lambda xp, x: xp.histogram(x, 7, (-1, 1))[0], "f32[2,n] special")
+both(exact, "histogram,edges", lambda xp, x: xp.histogram(x, [-9, 0, 0, 3, 30])[0], "i8[n]")
+both(
+    close,
+    "histogram,density",
+    lambda xp, x: xp.histogram(x, density=True)[0],
+    "i16[n]",
+    dtype="f64",
+)
+both(
+    close, "interp", lambda xp, x, a, b: xp.interp(x, xp.sort(a), b, 9), "f32[2,n]", *["f32[n]"] * 2
+)
 exact("refuse", lambda x: x + refusal(x < 0, "negative"), np.int64, "i32[n] small positive")
 
 # Sizes that depend on data
@@ -386,6 +444,9 @@ exact("refuse", lambda x: x + refusal(x < 0, "negative"), np.int64, "i32[n] smal
 both(exact, "nonzero", lambda xp, x: xp.stack(xp.nonzero(x)), "i8[3,n] small")
 both(exact, "getitem,mask", lambda xp, x: x[x[..., 0] > 0] * 2, "f32[2,n,3]")
 both(exact, "unique_all", lambda xp, x: xp.concat(xp.unique_all(x), axis=None), "i64[2,n]")
+both(exact, "getitem,bounds", lambda xp, x, i: x[i : i - 3 : -1], "f32[n]", "i8[] small")
+same(exact, "bincount", "u8[n]", minlength=3)
+both(exact, "bincount,weights", lambda xp, x, w: xp.bincount(x, w), "u8[n] small", "f64[n]")
 both(exact, "repeat,counts", lambda xp, x, n: xp.repeat(x, n), "f32[n]", "i32[n] small positive")
 
 for x, axis in [("f32[3,n]", -1), ("f32[2,n,5]", 1), ("f16[n,40]", 1), ("f32[2,0]", 1)]:
@@ -433,6 +494,10 @@ for a, b in [
     same(close, "matmul", a, b)
 same(exact, "matmul", "i8[n,20]", "i32[20,5]")
 same(exact, "matmul", "bool[n,3]", "bool[3,5]")
+same(close, "cross", "f32[3,n]", "f32[3]", axis=0)
+for mode in ("full", "same", "valid"):
+    same(close, "convolve", "f32[n]", "f32[4]", mode=mode)
+same(exact, "convolve", "i32[n]", "i8[50]", mode="same")
 same(close, "vecdot", "f32[n,3,1]", "f32[3,5]", axis=-2)
 same(close, "tensordot", "f32[n,3,4]", "f32[4,2,3]", axes=((1, 2), (2, 0)))
 for subscripts, *inputs in [

@@ -117,6 +117,7 @@ def python_frames(call):
         lambda x, i: x + x[0],
         lambda x, i: mgrt.nonzero(x),
         lambda x, i: mgrt.roll(x, 5),
+        lambda x, i: mgrt.take(x, [0, 2], 1),
         lambda x, i: mgrt.zeros((2, 3), device="cpu"),
         lambda x, i: mgrt.stack([x, x], axis=-1),
         lambda x, i: mgrt.split(x, 2),

@@ -11,6 +11,7 @@ from mgrt import nn
 from mgrt._core.primitive import Elementwise
 
 NUMPY_DTYPES = [dtype for dtype in DTYPES.values() if dtype != mgrt.bfloat16]
+BOTH_WAYS = pytest.mark.parametrize("wrap", [lambda f: f, mgrt.compile], ids=["eager", "compiled"])
 UFUNCS = [
     name
     for name in mgrt.ops.__all__
@@ -73,10 +74,13 @@ def test_asarray_shares_unless_told_to_copy():
         lambda x: mgrt.pad(x, 0, "edge"),
         lambda x: mgrt.astype(x, x.dtype),
         lambda x: mgrt.full(3, x),
+        lambda x: mgrt.diag(mgrt.diag(x)),
+        lambda x: x.flatten(),
         mgrt.clip,
+        mgrt.round,
     ],
 )
-@pytest.mark.parametrize("wrap", [lambda f: f, mgrt.compile], ids=["eager", "compiled"])
+@BOTH_WAYS
 def test_a_copy_is_a_copy_even_if_nothing_changes(function, wrap):
     def scribble(x):
         result = function(x)
@@ -98,6 +102,7 @@ def test_take_raises_for_an_index_out_of_range(device):
 
 
 IMAGE, WEIGHTS = np.ones((1, 4, 5), np.float32), np.ones((4, 4, 3), np.float32)
+VECTOR = IMAGE[0, 0]
 
 
 @pytest.mark.parametrize(
@@ -134,6 +139,34 @@ IMAGE, WEIGHTS = np.ones((1, 4, 5), np.float32), np.ones((4, 4, 3), np.float32)
         (lambda: mgrt.einsum("ij", IMAGE), "do not suit"),
         (lambda: mgrt.einsum("ijk->l", IMAGE), "no operand has"),
         (lambda: mgrt.einsum("ijk,ijk", IMAGE, WEIGHTS), "sizes 5 and 3"),
+        (lambda: mgrt.stack([IMAGE, WEIGHTS]), r"stack the shapes \(1, 4, 5\)"),
+        (lambda: mgrt.stack([IMAGE] * 9 + [IMAGE[0]]), "cannot join"),
+        (lambda: mgrt.concat([IMAGE] * 9 + [WEIGHTS]), "cannot join"),
+        (lambda: mgrt.tile(IMAGE, -1), "repeats cannot be negative"),
+        (lambda: mgrt.pad(IMAGE, 1, "edge", constant_values=3), "for the mode 'constant'"),
+        (lambda: mgrt.pad(VECTOR, 1, constant_values=VECTOR), "a pair"),
+        (lambda: mgrt.tril(IMAGE, np.arange(5)), "one number"),
+        (lambda: mgrt.var(IMAGE, 0, correction=VECTOR), "one number"),
+        (lambda: mgrt.arange(VECTOR[:1]), "one number"),
+        (lambda: mgrt.linspace(0, 1, -1), "-1 numbers"),
+        (lambda: mgrt.searchsorted(VECTOR, 1, sorter=[0, 1]), "sorter"),
+        (lambda: mgrt.top_k(VECTOR, 6), "6 elements"),
+        (lambda: mgrt.quantile(VECTOR, np.nan), "from 0 to 1"),
+        (lambda: mgrt.bincount([1, -1]), "negative"),
+        (lambda: mgrt.bincount([1, -1], length=2), "negative"),
+        (lambda: mgrt.bincount([1, 2], VECTOR), "weights"),
+        (lambda: mgrt.histogram(VECTOR, [0, 2, 1]), "ascend"),
+        (lambda: mgrt.histogram(VECTOR * np.inf), "finite"),
+        (lambda: mgrt.convolve(VECTOR, VECTOR, "circular"), "mode"),
+        (lambda: mgrt.interp(0.5, VECTOR, VECTOR[1:]), "5 points, but 4"),
+        (lambda: mgrt.cross(VECTOR, VECTOR), "vectors of 3"),
+        (lambda: nn.layer_norm(IMAGE, VECTOR, axis=1), "trailing axes"),
+        (lambda: nn.rms_norm(IMAGE, VECTOR, axis=1), "trailing axes"),
+        (lambda: nn.huber_loss(IMAGE, IMAGE, delta=-1), "positive"),
+        (lambda: nn.linear(IMAGE, VECTOR), r"\(outputs, inputs\)"),
+        (lambda: nn.lstm(IMAGE, IMAGE[0], IMAGE[0, :, :1], np.ones((4, 1))), "bias"),
+        (lambda: nn.conv(IMAGE, WEIGHTS[..., :0]), "empty window"),
+        (lambda: nn.conv(IMAGE, WEIGHTS, padding="same", stride=2), "stride of 1"),
         (lambda: nn.conv(IMAGE, WEIGHTS, groups=2), "groups"),
         (lambda: nn.conv(IMAGE, WEIGHTS, stride=0), "stride"),
         (lambda: nn.conv(IMAGE, WEIGHTS, padding=(1, 1)), "padding"),
@@ -174,3 +207,124 @@ def test_numbers_that_are_operands_compile_nothing_more():
     assert [use(x, i) for i in (3, 4)] == [[6, 3], [8, 4]]
     assert mgrt.counters()["compilations"] == before
     assert [mgrt.stack([x[0] > 0, one]).dtype for one in (True, 1)] == [mgrt.bool, mgrt.int64]
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: mgrt.sum(x, 1.0), "axis is an integer, got 1.0"),
+        (lambda x: mgrt.sum(x, True), "axis is an integer, got True"),
+        (lambda x: mgrt.expand_dims(x, None), "axis is an integer, got None"),
+        (lambda x: mgrt.pad(x, 1.5), "'float' object"),
+        (lambda x: mgrt.triu(x, 0.5), "k must be an integer"),
+        (lambda x: mgrt.roll(x, x[0, 0, 0]), "integer"),
+        (lambda x: x[: x[0, 0, 0]], "integer"),
+        (lambda x: mgrt.concat(each for each in x), "sequence"),
+        (lambda x: mgrt.mean(x, dtype=int), "floating-point"),
+        (lambda x: mgrt.add_at(x.astype(int), [0], 0.5), "cannot add float64"),
+        (lambda x: mgrt.put_along_axis([1.0], [0], x[0, 0, 0], 0), "not to a list"),
+        (lambda x: nn.max_pool(x, 1.5), "'float' object"),
+        (lambda x: nn.dropout(x, 0.5, np.random.default_rng(0)), "mgrt.random"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(call, message, wrap):
+    with pytest.raises(TypeError, match=message):
+        wrap(call)(mgrt.asarray(IMAGE))
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("rate", [1.5, -0.5, np.nan])
+def test_dropout_checks_a_rate_that_comes_at_run_time(rate, wrap):
+    rng = mgrt.random.default_rng(0)
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        wrap(lambda x, rate: nn.dropout(x, rate, rng))(VECTOR, rate)
+
+
+@BOTH_WAYS
+def test_integers_are_searched_exactly_whatever_their_dtypes(wrap):
+    def search(small, signed, unsigned):
+        places = [mgrt.searchsorted(small, each) for each in (-1, 2, 300)]
+        hits = mgrt.isin(small, -56).sum(), mgrt.isin(signed, unsigned).sum()
+        return mgrt.stack([*places, *hits, mgrt.searchsorted(unsigned, signed)[0]])
+
+    arrays = np.uint8([1, 2, 200]), np.int64([2**62 + 1]), np.uint64([2**62, 2**63])
+    assert wrap(search)(*arrays).tolist() == [0, 1, 3, 0, 0, 1]
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("length", [40, 1000, 1031])
+def test_top_k_is_the_start_of_a_sort(length, largest):
+    rng = np.random.default_rng(length)
+    x = rng.integers(50, size=(3, length)).astype(np.float32)
+    x[1, rng.random(length) < 0.3], x[2, :-2] = np.nan, np.nan
+    values, indices = mgrt.top_k(x, 5, largest=largest)
+    np.testing.assert_array_equal(indices, mgrt.argsort(x, descending=largest)[:, :5])
+    np.testing.assert_array_equal(values, np.take_along_axis(x, indices.numpy(), 1))
+
+
+def test_quantiles_of_infinities_of_nan_and_of_nothing():
+    x = np.array([[1, np.inf, np.inf], [1, np.nan, 2], [-np.inf, 0, np.inf]])
+    np.testing.assert_array_equal(mgrt.median(x, 1), [np.inf, np.nan, 0])
+    np.testing.assert_array_equal(mgrt.median(x[:0], 0), [np.nan] * 3)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "expected"),
+    [
+        (nn.silu, [1e8, -1e8], [1, 0]),
+        (mgrt.std, [2, 2], [0, 0]),
+        (mgrt.vector_norm, [0, 0], [0, 0]),
+        (lambda x: mgrt.vector_norm(x, ord=3), [0, 0], [0, 0]),
+        (lambda x: nn.normalize(x, eps=2**-100), [0, 0], [2**100, 2**100]),
+        (lambda x: mgrt.atan2(x[0], x[1]), [0, 0], [0, 0]),
+        (lambda x: mgrt.logaddexp(x[0], x[1]), [-np.inf, -np.inf], [0.5, 0.5]),
+        (mgrt.logsumexp, [3, 3, -np.inf], [0.5, 0.5, 0]),
+        (lambda x: mgrt.clip(x[0], x[1], x[2]), [np.nan, 0, 1], [0, 0, 0]),
+    ],
+)
+def test_gradients_at_kinks_and_extremes(function, x, expected):
+    assert mgrt.grad(lambda x: function(x).sum())(np.float32(x)).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda xp, x, k: xp.pad(x, (0, k), constant_values=k),
+        lambda xp, x, k: xp.pad(x, np.array([k, 1]), constant_values=(k, 0.5)),
+        lambda xp, x, k: xp.pad(x, xp.asarray(k), "reflect"),
+        lambda xp, x, k: xp.pad(x[:3], k, "wrap"),
+        lambda xp, x, k: xp.roll(x, -k),
+        lambda xp, x, k: xp.repeat(x[:2], [k, 1]),
+        lambda xp, x, k: xp.stack([x] * k, 1),
+        lambda xp, x, k: xp.concat([x[:i] for i in range(k)]),
+        lambda xp, x, k: xp.asarray([x[i] for i in range(k)]),
+        lambda xp, x, k: xp.take_along_axis(x[None, :k], np.array([[1]]) if xp is np else [[1]], 1),
+        lambda xp, x, k: xp.diag(x[:k], k - 9),
+        lambda xp, x, k: xp.convolve(x, x[:k], "same"),
+        lambda xp, x, k: xp.histogram(x, k)[0],
+        lambda xp, x, k: xp.quantile(x[:33], k / 32),
+    ],
+)
+def test_an_argument_that_a_loop_varies_compiles_nothing_more(call):
+    x = np.arange(40.0)
+    for k in range(13, 19):
+        before = mgrt.counters()["compilations"]
+        np.testing.assert_array_equal(call(mgrt, mgrt.asarray(x), k), call(np, x, k))
+        assert k == 13 or mgrt.counters()["compilations"] == before
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "symmetric", "wrap"])
+def test_pad_takes_a_size_from_data_that_is_below_its_width(mode):
+    padded = mgrt.compile(lambda x: mgrt.pad(x[x > 0], (2, 5), mode))
+    for x in np.array([[-1, 2, -3], [1, 2, 3]]):
+        np.testing.assert_array_equal(padded(x), np.pad(x[x > 0], (2, 5), mode))
+
+
+def test_one_element_takes_a_value_whose_size_of_one_comes_from_data():
+    @mgrt.compile
+    def write(x):
+        x[0] = x[x > 0]
+        return x
+
+    assert write(np.array([-1, 5])).tolist() == [5, 5]

@@ -50,6 +50,13 @@ FUNCTIONS = [
     *(alike(name, X) for name in ("relu", "silu", "selu", "softplus", "softsign", "mish", "glu")),
     *(alike(name, X, alpha=0.7) for name in ("elu", "celu")),
     alike("leaky_relu", X),
+    renamed(
+        "conv",
+        lambda f, x, w: f.conv2d(x, w, padding="same"),
+        X,
+        normal(2, 6, 3, 5),
+        padding="same",
+    ),
     alike("linear", X, normal(3, 4), normal(3)),
     renamed("hard_swish", lambda f, x: f.hardswish(x), X),
     renamed("softmax", lambda f, x: f.softmax(x, 1), X, axis=1),

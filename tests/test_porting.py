@@ -1,12 +1,14 @@
 """What NumPy's habits meet in mgrt: the right result, or an error that says what to write."""
 
+import operator
+import re
 from collections import deque
 
 import numpy as np
 import pytest
 
 import mgrt
-from mgrt._core.numpy_names import RENAMED
+from mgrt._core.numpy_names import RENAMED, SPELLED
 
 X = np.arange(6.0).reshape(2, 3)
 
@@ -18,6 +20,37 @@ def test_a_name_of_numpys_points_to_the_one_in_mgrt(theirs, ours):
         getattr(mgrt, theirs)
 
 
+@pytest.mark.parametrize(("theirs", "ours"), SPELLED.items())
+def test_what_stands_for_a_function_of_numpys_exists(theirs, ours):
+    assert operator.attrgetter(theirs)(np) and not hasattr(mgrt, theirs)
+    assert all(hasattr(mgrt, name) for name in re.findall(r"mgrt\.(\w+)", ours))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, mgrt.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "habit",
+    [
+        lambda xp, x: xp.sum(x, 0) + xp.roll(x, 1, 1)[0] + xp.zeros(3, float),
+        lambda xp, x: xp.concat([xp.triu(x, 1), xp.sort(-x, None)[:3][None]], 0),
+        lambda xp, x: xp.mean([x[0], x[1] * 2], 0) + xp.max([x[0, 0], 4.0]),
+        lambda xp, x: x[[x[1].argmin(), 1]] + x[0, : x[0].argmax()].sum(),
+        lambda xp, x: xp.squeeze(x[:1, None]) + xp.repeat(x[:0, 0], []).sum(),
+        lambda xp, x: x.ravel().cumsum().clip(1, 9).argsort().repeat(2),
+        lambda xp, x: (x / 7).round(2).swapaxes(0, 1)[None].squeeze() + x.nonzero()[1][0],
+        lambda xp, x: (x[0].fill(7), x.flatten())[1] + round(x.mean() / 7, 3),
+        lambda xp, x: xp.stack([*divmod(x, 4), *divmod(9, x + 1)]),
+    ],
+)
+def test_numpys_habits_give_its_results(habit, wrap):
+    result = wrap(lambda x: habit(mgrt, x))(mgrt.asarray(X, copy=True))
+    np.testing.assert_array_equal(result.numpy(), habit(np, X.copy()), strict=True)
+
+
+def test_a_tensor_answers_pythons_questions():
+    x = mgrt.asarray(X)
+    assert (4 in x, 9 in x, round(x.mean() + 0.1), x.tolist()) == (True, False, 3, X.tolist())
+
+
 @pytest.mark.parametrize(
     ("function", "remedy"),
     [
@@ -25,7 +58,9 @@ def test_a_name_of_numpys_points_to_the_one_in_mgrt(theirs, ours):
         (lambda x: np.mean(x, 0), r"use mgrt\.mean"),
         (lambda x: np.roll(x, 1, 0), r"use mgrt\.roll"),
         (lambda x: np.concatenate([X, x]), r"use mgrt\.concat "),
-        (lambda x: np.linalg.norm(x), "define_host_op"),
+        (lambda x: np.linalg.norm(x), r"use mgrt\.vector_norm"),
+        (lambda x: np.add.at(x, [0], 1), r"use mgrt\.add_at"),
+        (lambda x: np.linalg.inv(x), "define_host_op"),
         (lambda x: np.add.reduce(x), r"add\.reduce"),
         (lambda x: x * np.array_equal(x, X), "array_equal"),
         (lambda x: np.zeros(3).__iadd__(x[0]), "make the target with mgrt"),

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -20,6 +21,8 @@ def draws(rng, shape=(3, 37)):
         rng.normal(1.0, 2.0, shape),
         rng.integers(-5, 2**40, shape),
         rng.spawn(2)[1].random(4),
+        rng.permutation(shape[1]),
+        rng.choice(3, shape, p=[0.25, 0, 0.75]),
     )
 
 
@@ -97,6 +100,25 @@ def test_distributions(dtype):
     assert distance_from_uniform((rng.uniform(2, 5, COUNT, dtype=dtype).numpy() - 2) / 3) < 2
     normal = rng.normal(1, 3, COUNT, dtype=dtype)
     assert distance_from_uniform(mgrt.erf((normal - 1) / 3 / math.sqrt(2)).numpy() / 2 + 0.5) < 2
+    assert distance_from_uniform(np.exp(rng.exponential(3, COUNT, dtype=dtype).numpy() / -3)) < 2
+
+
+def test_choice_follows_its_probabilities():
+    rng, p = default_rng(3), np.array([0, 0.1, 0.6, 0.3, 0])
+    drawn = rng.choice(np.arange(10).reshape(2, 5), COUNT, p=p, axis=1).numpy()
+    np.testing.assert_allclose(np.bincount(drawn[1] - 5, minlength=5) / COUNT, p, rtol=0.03)
+    pairs = np.array([rng.choice(5, 2, replace=False, p=p) for _ in range(4000)])
+    assert (pairs[:, 0] != pairs[:, 1]).all()
+    np.testing.assert_allclose(np.bincount(pairs[:, 0], minlength=5) / 4000, p, rtol=0.15)
+    assert np.mean(pairs[pairs[:, 0] == 2, 1] == 3) == pytest.approx(0.75, abs=0.03)
+
+
+def test_every_order_is_as_likely():
+    rng, x, seen = default_rng(5), np.arange(3), Counter()
+    for _ in range(3000):
+        rng.shuffle(x)
+        seen[tuple(x)] += 1
+    assert len(seen) == 6 and 430 < min(seen.values()) <= max(seen.values()) < 570
 
 
 def test_half_types_stay_below_one():
@@ -126,6 +148,13 @@ def test_parameters_broadcast():
     [
         (lambda rng: default_rng(-1), "negative"),
         (lambda rng: rng.normal(0, -1), "negative"),
+        (lambda rng: rng.uniform(2, 1), "low <= high"),
+        (lambda rng: rng.uniform(0, np.inf), "finite"),
+        (lambda rng: rng.choice(0), "1 of 0"),
+        (lambda rng: rng.choice(3, 4, replace=False), "without replacement"),
+        (lambda rng: rng.choice(2, p=[0.5, 0.6]), "sum to 1"),
+        (lambda rng: rng.choice(2, 2, replace=False, p=[0, 1]), "too few"),
+        (lambda rng: rng.shuffle([1, 2]), "not to a list"),
         (lambda rng: rng.integers(3, 3), "empty"),
         (lambda rng: rng.integers(0, 257, dtype=mgrt.uint8), "uint8"),
         (lambda rng: rng.integers(1.5), "must be integers"),

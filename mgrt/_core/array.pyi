@@ -35,6 +35,8 @@ class Array:
         """A view with the last two axes exchanged."""
 
     def __complex__(self): ...
+    def __round__(self, ndigits=None): ...
+    def __contains__(self, value): ...
     def __len__(self): ...
     def __iter__(self): ...
     def __getitem__(self, key): ...
@@ -48,6 +50,36 @@ class Array:
     def transpose(self, *axes):
         """A view with the axes in the given order, or reversed."""
 
+    def swapaxes(self, axis1, axis2):
+        """A view with two axes exchanged."""
+
+    def squeeze(self, axis=None):
+        """A view without the given axes of size 1, or without all."""
+
+    def ravel(self):
+        """The elements as a vector: a view where the strides allow."""
+
+    def flatten(self):
+        """A copy of the elements as a vector."""
+
+    def repeat(self, repeats, axis=None):
+        """Each element so many times."""
+
+    def item(self):
+        """The only element, as a Python number."""
+
+    def tolist(self):
+        """The elements as nested lists of Python numbers."""
+
+    def fill(self, value) -> None:
+        """Writes `value` to every element."""
+
+    def clip(self, min=None, max=None):
+        """The elements held between two bounds."""
+
+    def round(self, decimals=0):
+        """The elements rounded to so many decimals, ties to even."""
+
     def astype(self, dtype, *, copy: bool = True):
         """The elements as another dtype."""
 
@@ -60,7 +92,7 @@ class Array:
     def prod(self, axis=None, *, dtype=None, keepdims=False):
         """The product along `axis`."""
 
-    def mean(self, axis=None, *, keepdims=False):
+    def mean(self, axis=None, *, dtype=None, keepdims=False):
         """The mean along `axis`."""
 
     def var(self, axis=None, *, correction=0.0, keepdims=False):
@@ -86,6 +118,15 @@ class Array:
 
     def all(self, axis=None, *, keepdims=False):
         """The logical and along `axis`."""
+
+    def cumsum(self, axis=None, *, dtype=None):
+        """The running sums along `axis`, or of the flattened array."""
+
+    def argsort(self, axis=-1):
+        """The indices that sort it along `axis`."""
+
+    def nonzero(self):
+        """The indices of the nonzero elements, as a vector for each axis."""
 
     def __neg__(self): ...
     def __pos__(self): ...
@@ -115,6 +156,8 @@ class Array:
     def __mod__(self, other): ...
     def __rmod__(self, other): ...
     def __imod__(self, other): ...
+    def __divmod__(self, other): ...
+    def __rdivmod__(self, other): ...
     def __pow__(self, other): ...
     def __rpow__(self, other): ...
     def __ipow__(self, other): ...

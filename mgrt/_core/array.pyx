@@ -61,6 +61,9 @@ cdef Slot NOT_EQUAL = Slot("not_equal"), PERMUTE_DIMS = Slot("permute_dims")
 cdef Slot POSITIVE = Slot("positive"), POW = Slot("pow")
 cdef Slot PROD = Slot("prod"), REMAINDER = Slot("remainder"), RESHAPE = Slot("reshape")
 cdef Slot SETITEM = Slot("setitem"), STD = Slot("std")
+cdef Slot ARGSORT = Slot("argsort"), CLIP = Slot("clip"), CUMULATIVE_SUM = Slot("cumulative_sum")
+cdef Slot NONZERO = Slot("nonzero"), REPEAT = Slot("repeat"), ROUND = Slot("round")
+cdef Slot SQUEEZE = Slot("squeeze"), SWAPAXES = Slot("swapaxes")
 cdef Slot SUBTRACT = Slot("subtract"), SUM = Slot("sum"), VAR = Slot("var")
 
 cdef dict OPERATOR_UFUNCS = {ufunc: slots[name] for ufunc, name in numpy_names.OPERATORS.items()}
@@ -116,8 +119,14 @@ cdef inline object _binary(Slot slot, object left, object right):
 
 cdef inline object _along(Slot slot, object x, object axis, object keepdims):
     if keepdims is not False:
-        return slot.function(x, axis=axis, keepdims=keepdims)
-    return slot.function(x) if axis is None else slot.function(x, axis=axis)
+        return slot.function(x, axis, keepdims=keepdims)
+    return slot.function(x) if axis is None else slot.function(x, axis)
+
+
+cdef inline object _total(Slot slot, object x, object axis, object dtype, object keepdims):
+    if dtype is None:
+        return _along(slot, x, axis, keepdims)
+    return slot.function(x, axis, dtype, keepdims=keepdims)
 
 
 cdef object _in_place(Slot slot, object target, object other):
@@ -178,6 +187,14 @@ cdef class Array:
     def __complex__(self):
         return complex(float(self))
 
+    def __round__(self, ndigits=None):
+        if ndigits is None or _is_weak(self):  # Python's result is a number
+            return round(self.item(), ndigits)
+        return self.round(ndigits)
+
+    def __contains__(self, value):
+        return bool(ANY.function(EQUAL.function(self, value)))
+
     def __len__(self):
         if self.ndim == 0:
             raise TypeError("a 0-d array has no length")
@@ -217,6 +234,46 @@ cdef class Array:
         given = axes and axes[0] is not None
         return PERMUTE_DIMS.function(self, _sequence(axes) if given else None)
 
+    def swapaxes(self, axis1, axis2):
+        """A view with two axes exchanged."""
+        return SWAPAXES.function(self, axis1, axis2)
+
+    def squeeze(self, axis=None):
+        """A view without the given axes of size 1, or without all."""
+        return SQUEEZE.function(self, axis)
+
+    def ravel(self):
+        """The elements as a vector: a view where the strides allow."""
+        return RESHAPE.function(self, -1)
+
+    def flatten(self):
+        """A copy of the elements as a vector."""
+        return self.copy().ravel()
+
+    def repeat(self, repeats, axis=None):
+        """Each element so many times."""
+        return REPEAT.function(self, repeats, axis)
+
+    def item(self):
+        """The only element, as a Python number."""
+        return self.numpy().item()
+
+    def tolist(self):
+        """The elements as nested lists of Python numbers."""
+        return self.numpy().tolist()
+
+    def fill(self, value) -> None:
+        """Writes `value` to every element."""
+        self[...] = value
+
+    def clip(self, min=None, max=None):
+        """The elements held between two bounds."""
+        return CLIP.function(self, min, max)
+
+    def round(self, decimals=0):
+        """The elements rounded to so many decimals, ties to even."""
+        return ROUND.function(self, decimals)
+
     def astype(self, dtype, *, copy: bool = True):
         """The elements as another dtype."""
         return ASTYPE.function(self, dtype) if copy else ASTYPE.function(self, dtype, copy=False)
@@ -227,19 +284,15 @@ cdef class Array:
 
     def sum(self, axis=None, *, dtype=None, keepdims=False):
         """The sum along `axis`."""
-        if dtype is None:
-            return _along(SUM, self, axis, keepdims)
-        return SUM.function(self, axis=axis, dtype=dtype, keepdims=keepdims)
+        return _total(SUM, self, axis, dtype, keepdims)
 
     def prod(self, axis=None, *, dtype=None, keepdims=False):
         """The product along `axis`."""
-        if dtype is None:
-            return _along(PROD, self, axis, keepdims)
-        return PROD.function(self, axis=axis, dtype=dtype, keepdims=keepdims)
+        return _total(PROD, self, axis, dtype, keepdims)
 
-    def mean(self, axis=None, *, keepdims=False):
+    def mean(self, axis=None, *, dtype=None, keepdims=False):
         """The mean along `axis`."""
-        return _along(MEAN, self, axis, keepdims)
+        return _total(MEAN, self, axis, dtype, keepdims)
 
     def var(self, axis=None, *, correction=0.0, keepdims=False):
         """The variance along `axis`."""
@@ -272,6 +325,18 @@ cdef class Array:
     def all(self, axis=None, *, keepdims=False):
         """The logical and along `axis`."""
         return _along(ALL, self, axis, keepdims)
+
+    def cumsum(self, axis=None, *, dtype=None):
+        """The running sums along `axis`, or of the flattened array."""
+        return CUMULATIVE_SUM.function(self.ravel() if axis is None else self, axis, dtype)
+
+    def argsort(self, axis=-1):
+        """The indices that sort it along `axis`."""
+        return ARGSORT.function(self, axis)
+
+    def nonzero(self):
+        """The indices of the nonzero elements, as a vector for each axis."""
+        return NONZERO.function(self)
 
     def __neg__(self):
         return _unary(NEGATIVE, self)
@@ -356,6 +421,12 @@ cdef class Array:
 
     def __imod__(self, other):
         return _in_place(REMAINDER, self, other)
+
+    def __divmod__(self, other):
+        return self // other, self % other
+
+    def __rdivmod__(self, other):
+        return other // self, other % self
 
     def __pow__(self, other):
         return _binary(POW, self, other)

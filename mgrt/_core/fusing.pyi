@@ -10,6 +10,7 @@ from typing import Any
 
 from typing_extensions import TypeAlias
 
+MAX_JOINED: int = 8
 Role: TypeAlias = int
 
 class Fused:

@@ -11,12 +11,14 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
 from mgrt._core.array cimport is_tracing
 from mgrt._core.container cimport Container, container_of
 from mgrt._core.env cimport Environment
 from mgrt._core.intake cimport as_tensor
+from mgrt._core.ndarrays cimport widest_number
 from mgrt._core.node cimport HOST, CompNode, as_node
 from mgrt._core.recipes cimport (
     KEYWORD,
@@ -62,6 +64,10 @@ cdef int64_t LARGE = variants.LARGE, SHORT = variants.SHORT_AXIS
 
 cdef enum:
     MAX_DEPTH = 3
+    FLOAT_SETTING = VALUE | 1 << 8
+
+MAX_JOINED: int = 8  # arrays in a sequence; each count takes a program of its own
+cdef Py_ssize_t MAX_ARRAYS = MAX_JOINED
 
 # What a parameter takes.
 cdef enum Role:
@@ -76,6 +82,7 @@ cdef enum Role:
 cdef dict ROLES = {
     **dict.fromkeys(["Array", "ArrayLike", "float"], ARRAY),
     **dict.fromkeys(["Length", "Length | None", "ShapeLike", "ShapeLike | None"], SIZES),
+    "PadWidths": SIZES,
     "Sequence[ArrayLike]": ARRAYS,
     "Index": INDEX,
     "Device": DEVICE,
@@ -233,7 +240,11 @@ cdef inline bint _read_value(Reading* reading, object value, Role role, int dept
     if reading.signature.count == MAX_SIGNED:
         return False
     if type(value) is Tensor:
-        return role != SIZES and role != ARRAYS and _read_tensor(reading, <Tensor>value)
+        if role == SIZES:
+            return _read_sizes(reading, value, depth)
+        if role == ARRAYS or (role == SETTING and not reading.views):
+            return False
+        return _read_tensor(reading, <Tensor>value)
     if value is None or isinstance(value, cnp.dtype):
         return _read_object(reading, value)
     return _read_other(reading, value, role, depth)
@@ -262,9 +273,13 @@ cdef bint _read_other(Reading* reading, object value, Role role, int depth) exce
     if type(value) is float or type(value) is int or (type(value) is bool and role == ARRAY):
         if reading.views or not (role == ARRAY or role == SETTING):
             return False
+        if role == SETTING:
+            return _read_float_setting(reading, value)
         return add_number(&reading.signature, value) and _note(reading, None, None)
+    if (type(value) is tuple or type(value) is list) and role == ARRAY:
+        return widest_number(value) is not None and _read_ndarray(reading, np.asarray(value))
     if type(value) is tuple:
-        return role != ARRAY and role != ITEM and _read_items(reading, value, TUPLE, role, depth)
+        return role != ITEM and _read_items(reading, value, TUPLE, role, depth)
     if type(value) is bool or type(value) is str or type(value) is type or value is Ellipsis:
         return _read_object(reading, value)
     if type(value) is slice and (role == INDEX or role == ITEM):
@@ -280,8 +295,10 @@ cdef bint _read_other(Reading* reading, object value, Role role, int depth) exce
         check_unmasked(value)
         return len(<list>value) > 0 and _read_ndarray(reading, np.asarray(value))
     if type(value) is list:
-        return role != ARRAY and _read_items(reading, value, LIST, role, depth)
+        return _read_items(reading, value, LIST, role, depth)
     if cnp.PyArray_CheckExact(value):
+        if role == SIZES:
+            return _read_sizes(reading, value, depth)
         return (role == ARRAY or role == INDEX or role == ITEM) and _read_ndarray(reading, value)
     if isinstance(value, (cnp.floating, cnp.integer)) and role == ARRAY:
         return _read_ndarray(reading, cnp.PyArray_FROM_O(value))
@@ -289,6 +306,22 @@ cdef bint _read_other(Reading* reading, object value, Role role, int depth) exce
     if isinstance(value, cnp.integer) and not (reading.views and role == SETTING):
         return _read_int(reading, _held(reading, int(value)), role)
     return False
+
+
+cdef bint _read_float_setting(Reading* reading, object number) except -1:
+    cdef double value = number
+    cdef int64_t bits
+    memcpy(&bits, &value, sizeof(bits))
+    add_word(&reading.signature, FLOAT_SETTING)
+    add_word(&reading.signature, bits)
+    return _note(reading, float, number)
+
+
+cdef bint _read_sizes(Reading* reading, object array, int depth) except -1:
+    """An array that stands for sizes counts as the ints in it."""
+    if array.dtype.kind not in "iu" or array.size > MAX_SIGNED:
+        return False
+    return _read_value(reading, _held(reading, array.tolist()), SIZES, depth)
 
 
 cdef inline bint _read_int(Reading* reading, object number, Role role) except -1:
@@ -312,6 +345,8 @@ cdef bint _read_items(Reading* reading, object items, int tag, Role role, int de
     if tag == LIST:  # another thread could take an operand out of it during the run
         items = _held(reading, tuple(items))
     cdef Py_ssize_t count = len(<tuple>items), index
+    if role == ARRAYS and count > MAX_ARRAYS:
+        return False
     add_word(&reading.signature, tag | count << 8)
     if depth == MAX_DEPTH or not _note(reading, list if tag == LIST else tuple, count):
         return False

@@ -38,7 +38,7 @@ silu = unary(
     floating,
     lambda x: x * exponential.sigmoid(x),
     "x * sigmoid(x).",
-    vjp=lambda g, x, y: g * (y + sigmoid(x) * (1 - y)),
+    vjp=lambda g, x, y: g * (sigmoid(x) + y * sigmoid(-x)),
 )
 
 _LEAKY_RELU = binary(

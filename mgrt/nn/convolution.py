@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import size_max
 from mgrt._core.var import Var
+from mgrt.nn.layers import check_bias
 from mgrt.nn.windows import Padding, Steps, Widths, margins, per_axis, reach, spatial_rank
 from mgrt.ops.arguments import (
     Array,
@@ -33,12 +34,9 @@ def _operands(
     x, weights, *rest = promoted(x, weights, *([] if bias is None else [bias]))
     if weights.ndim != x.ndim:
         raise GraphError(f"the input {x.shape} and the weights {weights.shape} need the same rank")
+    if not all(at_least(extent, 1) for extent in weights.shape[2:]):
+        raise GraphError(f"the weights {weights.shape} have an empty window")
     return x, weights, rest[0] if rest else None
-
-
-def _check_bias(bias: Array, channels: Length) -> None:
-    if bias.ndim != 1 or not same_size(bias.shape[0], channels):
-        raise GraphError(f"expected a bias of shape ({channels},), got {bias.shape}")
 
 
 def _with_fixed_sizes(weights: Array) -> Array:
@@ -56,24 +54,28 @@ def conv(
     bias: ArrayLike = None,
     *,
     stride: Steps = 1,
-    padding: Padding = 0,
+    padding: Padding | Literal["same"] = 0,
     dilation: Steps = 1,
     groups: int = 1,
 ) -> Array:
     """Cross-correlation with weights of the shape (outputs, inputs / groups, *window).
 
     `padding` is one width, a width for each spatial axis, or a (before, after) pair for each.
+    "same" keeps the sizes, with a stride of 1; what is odd goes after, as in PyTorch.
     """
     x, weights, bias = _operands(x, weights, bias)
     rank = spatial_rank(x)
-    steps = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
-    window = Window(*steps, *margins(padding, rank))
+    strides, dilations = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
+    if isinstance(padding, str):
+        if padding != "same" or max(strides) > 1:
+            raise GraphError(f"padding is widths, or 'same' with a stride of 1; got {padding!r}")
+        totals = [reach(*axis) - 1 for axis in zip(weights.shape[2:], dilations, strict=True)]
+        padding = [(total // 2, total - total // 2) for total in totals]
+    window = Window(strides, dilations, *margins(padding, rank))
     weights = weights if groups == 1 else _with_fixed_sizes(weights)
     result = convolution.apply((x, weights), (window, operator.index(groups)))
-    if bias is None:
-        return result
-    _check_bias(bias, weights.shape[0])
-    return result + reshape(bias, bias.shape + (1,) * rank)
+    check_bias(bias, weights.shape[0])
+    return result if bias is None else result + reshape(bias, bias.shape + (1,) * rank)
 
 
 @fused
@@ -103,8 +105,7 @@ def conv_transpose(
     if groups < 1 or not same_size(x.shape[1], inputs) or inputs % groups != 0:
         raise GraphError(f"weights {weights.shape} in {groups} groups do not suit {x.shape}")
 
-    if bias is not None:
-        _check_bias(bias, groups * outputs)
+    check_bias(bias, groups * outputs)
 
     axes, cuts = [], []
     for size, extent, step, spacing, extra, before, after in zip(

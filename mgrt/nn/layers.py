@@ -8,7 +8,6 @@ from mgrt._core.dtypes import as_dtype
 from mgrt._core.env import env
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import size_max
-from mgrt._core.var import Var
 from mgrt.kernel.scalar import is_float
 from mgrt.nn.normalization import softmax
 from mgrt.nn.precision import narrowed, to_working_float
@@ -23,20 +22,29 @@ from mgrt.ops.arguments import (
     device_of,
     fused,
     promoted,
+    same_shape,
     same_size,
 )
 from mgrt.ops.creation import arange
 from mgrt.ops.dtypes import astype, float32, float64
 from mgrt.ops.manipulation import broadcast_to, expand_dims, reshape, take
+from mgrt.ops.primitives.checks import refusing
 from mgrt.ops.primitives.elementwise import sqrt, where
 from mgrt.ops.selection import flat_index
 from mgrt.random import Generator
+
+
+def check_bias(bias: Array | None, outputs: Length) -> None:
+    if bias is not None and not same_shape(bias.shape, (outputs,)):
+        raise GraphError(f"expected a bias of shape ({outputs},), got {bias.shape}")
 
 
 @fused
 def linear(x: ArrayLike, weights: ArrayLike, bias: ArrayLike = None) -> Array:
     """x @ weights.T + bias, with weights of the shape (outputs, inputs)."""
     x, weights = promoted(x, weights)
+    if weights.ndim < 2:
+        raise GraphError(f"expected weights of the shape (outputs, inputs), got {weights.shape}")
     return x @ weights.mT if bias is None else x @ weights.mT + bias
 
 
@@ -55,8 +63,8 @@ def one_hot(indices: ArrayLike, count: Length, *, dtype: DTypeLike = None) -> Ar
 
 def dropout(x: ArrayLike, rate: float, rng: Generator) -> Array:
     """`x` with each element zeroed at this rate, and the others scaled up to keep the mean."""
-    if not isinstance(rate, Var) and not 0 <= rate <= 1:
-        raise GraphError(f"the rate of dropout must be from 0 to 1, got {rate}")
+    if not isinstance(rng, Generator):
+        raise TypeError(f"dropout takes a generator from mgrt.random.default_rng, got {rng!r}")
     x = as_array(x)
     return _dropped(x, rng.random(x.shape, float32), rate)
 
@@ -64,7 +72,9 @@ def dropout(x: ArrayLike, rate: float, rng: Generator) -> Array:
 @fused
 def _dropped(x: Array, draws: Array, rate: float) -> Array:
     wide = to_working_float(x)
-    kept = converted(1 - rate, wide.dtype, device_of(x))
+    given = converted(rate, float64, device_of(x))
+    wrong = ~((given >= 0) & (given <= 1))
+    kept = astype(refusing(1 - given, wrong, "the rate of dropout must be from 0 to 1"), wide.dtype)
     return narrowed(where(draws < rate, 0, wide / where(kept == 0, 1, kept)), x)
 
 

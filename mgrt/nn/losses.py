@@ -13,17 +13,18 @@ from mgrt.ops import statistics
 from mgrt.ops.arguments import (
     Array,
     ArrayLike,
-    as_array,
+    Shape,
+    as_arrays,
     converted,
     device_of,
     fused,
     promoted,
     replaced,
-    same_size,
+    same_shape,
 )
 from mgrt.ops.dtypes import astype, int64
 from mgrt.ops.manipulation import expand_dims, reshape, squeeze, take
-from mgrt.ops.primitives.checks import refusal
+from mgrt.ops.primitives.checks import refusing
 from mgrt.ops.primitives.elementwise import isinf, log, minimum, square, where
 from mgrt.ops.selection import take_along_axis
 
@@ -37,9 +38,9 @@ def _reduced(losses: Array, reduction: Reduction, like: Array) -> Array:
     return narrowed(losses if reduction == "none" else total(losses), like)
 
 
-def _check_shape(target: Array, shape: tuple) -> None:
+def _check_shape(target: Array, shape: Shape) -> None:
     """Broadcasting (n, 1) against (n,) would quietly give a loss over every pair."""
-    if target.ndim != len(shape) or not all(map(same_size, target.shape, shape)):
+    if not same_shape(target.shape, shape):
         raise GraphError(f"expected a target of the shape {shape}, got {target.shape}")
 
 
@@ -70,7 +71,9 @@ def huber_loss(
 ) -> Array:
     """Half the squared error up to an error of `delta`, and a straight line from there on."""
     x, target, like = _pair(x, target)
-    slope = minimum(error := abs(x - target), delta)
+    limit = converted(delta, x.dtype, device_of(x))
+    limit = refusing(limit, ~(limit > 0), "the delta of huber_loss must be positive")
+    slope = minimum(error := abs(x - target), limit)
     return _reduced(slope * (error - slope * 0.5), reduction, like)
 
 
@@ -105,7 +108,7 @@ def _class_axis(x: Array) -> int:
 
 def _class_weights(weight: ArrayLike, x: Array) -> Array:
     weight = converted(weight, x.dtype, device_of(x))
-    if weight.ndim != 1 or not same_size(weight.shape[0], x.shape[_class_axis(x)]):
+    if not same_shape(weight.shape, (x.shape[_class_axis(x)],)):
         raise GraphError(f"expected a weight for each class of {x.shape}, got {weight.shape}")
     return weight
 
@@ -123,15 +126,14 @@ def nll_loss(
 
     The mean is weighted by the classes' `weight`, and leaves out targets of `ignore_index`.
     """
-    device = device_of(x, target)
-    x, target = as_array(x, device), as_array(target, device)
+    x, target = as_arrays(x, target)
     wide, axis = to_working_float(x), _class_axis(x)
     if target.dtype.kind not in "iu":
         raise TypeError(f"the target classes must be integers, got {target.dtype}")
     _check_shape(target, replaced(x.shape, axis))
     counted = target != ignore_index
     classes = where(counted, astype(target, int64), 0)
-    classes = classes + refusal(classes < 0, "a target class cannot be negative")
+    classes = refusing(classes, classes < 0, "a target class cannot be negative")
     picked = squeeze(take_along_axis(wide, expand_dims(classes, axis), axis=axis), axis)
     shares = astype(counted, wide.dtype)
     if weight is not None:
@@ -152,8 +154,7 @@ def cross_entropy(
     reduction: Reduction = "mean",
 ) -> Array:
     """`nll_loss` of the logits' `log_softmax`. A float target has a probability for each class."""
-    device = device_of(x, target)
-    x, target = as_array(x, device), as_array(target, device)
+    x, target = as_arrays(x, target)
     axis = _class_axis(x)
     logs = log_softmax(to_working_float(x), axis)
     if not is_float(target.dtype):

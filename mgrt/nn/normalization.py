@@ -10,7 +10,7 @@ from mgrt._core.primitive import Composite
 from mgrt._core.var import Var
 from mgrt.nn.precision import narrowed, to_working_float
 from mgrt.ops import statistics
-from mgrt.ops.arguments import Array, ArrayLike, Axes, as_array, fused, same_size
+from mgrt.ops.arguments import Array, ArrayLike, Axes, as_array, fused, same_shape, same_size
 from mgrt.ops.dtypes import astype, widened
 from mgrt.ops.manipulation import reshape
 from mgrt.ops.primitives.elementwise import exp, log1p, maximum, reciprocal, sqrt, square, where
@@ -73,7 +73,18 @@ def _affine(weight: ArrayLike, bias: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
     return 1 if weight is None else weight, 0 if bias is None else bias
 
 
+def _check_aligned(x: Var, axes: tuple[int, ...], *parameters: Var) -> None:
+    """Parameters broadcast from the last axis, which is seldom meant if that is not normalised."""
+    for each in parameters:
+        if axes and 0 < each.ndim < x.ndim - axes[-1]:
+            raise GraphError(
+                f"a weight or bias of the shape {each.shape} would lie along the last axes of "
+                f"{x.shape}, not along {axes}; give it trailing axes of size 1"
+            )
+
+
 def _layer_norm(x: Var, weight: Var, bias: Var, eps: Var, axes: tuple[int, ...]) -> Array:
+    _check_aligned(x, axes, weight, bias)
     wide = to_working_float(x)
     centred = wide - mean(wide, axis=axes, keepdims=True)
     scale = reciprocal(sqrt(mean(square(centred), axis=axes, keepdims=True) + eps))
@@ -99,6 +110,7 @@ def layer_norm(
 
 
 def _rms_norm(x: Var, weight: Var, eps: Var, axes: tuple[int, ...]) -> Array:
+    _check_aligned(x, axes, weight)
     wide = to_working_float(x)
     scale = reciprocal(sqrt(mean(square(wide), axis=axes, keepdims=True) + eps))
     return narrowed(wide * scale * weight, x, weight)
@@ -120,15 +132,15 @@ def rms_norm(
 def normalize(x: ArrayLike, /, axis: Axes = -1, *, eps: float = 1e-12) -> Array:
     """`x` over its Euclidean length along `axis`, or over `eps` if that is more."""
     wide = to_working_float(x := as_array(x))
-    squares = statistics.sum(square(wide), axis=axis, keepdims=True)
-    return narrowed(wide / sqrt(maximum(squares, eps * eps)), x)
+    length = statistics.flat_root(statistics.sum(square(wide), axis=axis, keepdims=True))
+    return narrowed(wide / maximum(length, eps), x)
 
 
 def _check_channels(x: Array, *parameters: Array) -> None:
     if x.ndim < 2:
         raise GraphError(f"expected the axes (batch, channel, ...), got the shape {x.shape}")
     for each in parameters:
-        if each.ndim and (each.ndim > 1 or not same_size(each.shape[0], x.shape[1])):
+        if each.ndim and not same_shape(each.shape, x.shape[1:2]):
             raise GraphError(f"expected one value for each channel of {x.shape}: {each.shape}")
 
 

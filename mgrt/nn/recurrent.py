@@ -6,9 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mgrt._core.errors import GraphError
-from mgrt.nn.layers import linear
+from mgrt.nn.layers import check_bias, linear
 from mgrt.nn.precision import narrowed, to_working_float
-from mgrt.ops.arguments import Array, ArrayLike, as_array, device_of, is_always, same_size
+from mgrt.ops.arguments import (
+    Array,
+    ArrayLike,
+    as_array,
+    device_of,
+    is_always,
+    same_shape,
+    same_size,
+)
 from mgrt.ops.creation import arange, zeros
 from mgrt.ops.dtypes import astype
 from mgrt.ops.manipulation import expand_dims, split
@@ -81,6 +89,7 @@ def _lstm(*arrays: Any, reverse: bool) -> State:
 def _gru(*arrays: Any, reverse: bool) -> State:
     x, input_weights, hidden_weights, input_bias, hidden_bias, h, lengths = arrays
     inputs, state = _begin(x, input_weights, hidden_weights, input_bias, (h,), gates=3)
+    check_bias(hidden_bias, hidden_weights.shape[0])
 
     def step(state: State, projected: Array) -> State:
         (h,) = state
@@ -145,11 +154,12 @@ def _begin(
             f"({gates} * hidden, hidden), got {x.shape}, {input_weights.shape} and "
             f"{hidden_weights.shape}"
         )
+    check_bias(bias, input_weights.shape[0])
     inputs = linear(to_working_float(x), input_weights, bias)
     shape = (x.shape[1], hidden_weights.shape[1])
     first = [zeros(shape) if each is None else each for each in state]
     for each in first:
-        if each.ndim != 2 or not all(map(same_size, each.shape, shape)):
+        if not same_shape(each.shape, shape):
             raise GraphError(f"expected a state of the shape {shape}, got {each.shape}")
     return inputs, tuple(astype(each, inputs.dtype) for each in first)
 
@@ -163,9 +173,7 @@ def recur(
     reverse: bool,
 ) -> State:
     """The first array of the state after each `step(state, input)`, then the last state."""
-    if lengths is not None and (
-        lengths.ndim != 1 or not same_size(lengths.shape[0], inputs.shape[1])
-    ):
+    if lengths is not None and not same_shape(lengths.shape, inputs.shape[1:2]):
         raise GraphError(f"expected {inputs.shape[1]} lengths, got the shape {lengths.shape}")
 
     def advance(state: State, item: State) -> tuple[State, Array]:

@@ -49,7 +49,7 @@ def resize(
     rank = spatial_rank(x)
     sizes = as_shape(size) * (1 if is_sequence(size) else rank)
     if len(sizes) != rank or not all(at_least(n, 1) for n in sizes + x.shape[2:]):
-        raise GraphError(f"cannot resize {x.shape} to {size}")
+        raise GraphError(f"cannot resize {x.shape} to {sizes}")
     if mode not in ("nearest", "linear", "cubic") or (mode == "nearest" and align_corners):
         raise GraphError(f"mode must be 'linear', 'cubic' or, unaligned, 'nearest'; got {mode!r}")
     factors = list(map(whole_factor, sizes, x.shape[2:]))

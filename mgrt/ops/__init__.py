@@ -6,7 +6,8 @@ Each runs at once on Tensors and builds graph on Vars. All are written over a fe
 from math import e, inf, nan, pi
 from typing import Any as _Any
 
-from mgrt.ops.arithmetic import clip, conj, imag, nextafter, real
+from mgrt.ops.arithmetic import clip, conj, imag, isclose, nan_to_num, nextafter, real, round
+from mgrt.ops.binning import bincount, histogram
 from mgrt.ops.creation import (
     arange,
     asarray,
@@ -54,7 +55,7 @@ from mgrt.ops.dynamic import (
     unique_inverse,
     unique_values,
 )
-from mgrt.ops.indexing import getitem, setitem  # noqa: F401
+from mgrt.ops.indexing import add_at, getitem, setitem  # noqa: F401
 from mgrt.ops.inspection import Inspection as __array_namespace_info__
 from mgrt.ops.manipulation import (
     broadcast_arrays,
@@ -71,10 +72,12 @@ from mgrt.ops.manipulation import (
     split,
     squeeze,
     stack,
+    swapaxes,
     take,
     tile,
     unstack,
 )
+from mgrt.ops.matrices import cross, diag, diagonal, outer, trace
 from mgrt.ops.padding import pad
 from mgrt.ops.primitives.elementwise import (
     abs,
@@ -130,7 +133,6 @@ from mgrt.ops.primitives.elementwise import (
     pow,
     reciprocal,
     remainder,
-    round,
     sigmoid,
     sign,
     signbit,
@@ -145,15 +147,18 @@ from mgrt.ops.primitives.elementwise import (
     where,
 )
 from mgrt.ops.products import einsum, matmul, tensordot, vecdot
+from mgrt.ops.quantiles import median, quantile
 from mgrt.ops.runtime import add_update, checksum, relayout
-from mgrt.ops.selection import take_along_axis
-from mgrt.ops.sorting import argsort, isin, searchsorted, sort
+from mgrt.ops.selection import put_along_axis, take_along_axis, unravel_index
+from mgrt.ops.signals import convolve, interp
+from mgrt.ops.sorting import argsort, isin, searchsorted, sort, top_k
 from mgrt.ops.statistics import (
     all,
     any,
     argmax,
     argmin,
     count_nonzero,
+    logsumexp,
     max,
     mean,
     min,
@@ -161,6 +166,7 @@ from mgrt.ops.statistics import (
     std,
     sum,
     var,
+    vector_norm,
 )
 
 __array_api_version__ = "2025.12"
@@ -173,6 +179,7 @@ __all__ = [
     "acos",
     "acosh",
     "add",
+    "add_at",
     "add_update",
     "all",
     "any",
@@ -187,6 +194,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "bincount",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -203,12 +211,16 @@ __all__ = [
     "clip",
     "concat",
     "conj",
+    "convolve",
     "copysign",
     "cos",
     "cosh",
     "count_nonzero",
+    "cross",
     "cumulative_prod",
     "cumulative_sum",
+    "diag",
+    "diagonal",
     "diff",
     "divide",
     "e",
@@ -234,6 +246,7 @@ __all__ = [
     "full_like",
     "greater",
     "greater_equal",
+    "histogram",
     "hypot",
     "iinfo",
     "imag",
@@ -242,6 +255,8 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "interp",
+    "isclose",
     "isdtype",
     "isfinite",
     "isin",
@@ -259,17 +274,20 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logsumexp",
     "matmul",
     "matrix_transpose",
     "max",
     "maximum",
     "mean",
+    "median",
     "meshgrid",
     "min",
     "minimum",
     "moveaxis",
     "multiply",
     "nan",
+    "nan_to_num",
     "negative",
     "newaxis",
     "nextafter",
@@ -277,12 +295,15 @@ __all__ = [
     "not_equal",
     "ones",
     "ones_like",
+    "outer",
     "pad",
     "permute_dims",
     "pi",
     "positive",
     "pow",
     "prod",
+    "put_along_axis",
+    "quantile",
     "real",
     "reciprocal",
     "relayout",
@@ -307,12 +328,15 @@ __all__ = [
     "std",
     "subtract",
     "sum",
+    "swapaxes",
     "take",
     "take_along_axis",
     "tan",
     "tanh",
     "tensordot",
     "tile",
+    "top_k",
+    "trace",
     "tril",
     "triu",
     "trunc",
@@ -324,9 +348,11 @@ __all__ = [
     "unique_counts",
     "unique_inverse",
     "unique_values",
+    "unravel_index",
     "unstack",
     "var",
     "vecdot",
+    "vector_norm",
     "where",
     "zeros",
     "zeros_like",

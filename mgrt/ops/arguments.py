@@ -8,6 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from mgrt._core import hooks
+from mgrt._core.aliasing import overlaps_itself
 from mgrt._core.dtypes import as_dtype
 from mgrt._core.errors import GraphError
 from mgrt._core.fusing import Fused
@@ -17,6 +19,7 @@ from mgrt._core.intake import Converter, from_dlpack, from_numpy
 from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.node import CompNode
 from mgrt._core.primitive import cast
+from mgrt._core.sizes import symbols_of
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, as_var, current_graph, graph_of
 from mgrt.ops.primitives.promotion import OperandType, promote
@@ -28,6 +31,7 @@ Device: TypeAlias = CompNode | str | Graph | None  # a Graph only from `device_o
 Length: TypeAlias = int | Size
 Shape: TypeAlias = tuple[Length, ...]
 ShapeLike: TypeAlias = Length | Sequence[Length]
+PadWidths: TypeAlias = Length | Sequence[Length | Sequence[Length]]
 Axes: TypeAlias = int | Sequence[int] | None
 Index: TypeAlias = Any  # what stands between the brackets
 
@@ -70,8 +74,51 @@ def as_array(x: ArrayLike, device: Device = None) -> Array:
         return from_dlpack(x)
     if isinstance(x, np.ndarray) and current_graph() is not None:
         return as_var(x)
+    if isinstance(x, list | tuple) and holds_arrays(x):
+        stacked: Array = hooks.operator("asarray")(x, device=device)  # defined over this module
+        return stacked
     check_unmasked(x)
     return from_values(np.asarray(x), device)
+
+
+def as_integers(x: ArrayLike, device: Device = None) -> Array:
+    """`as_array` for indices and counts, of which an empty list is one: NumPy makes it float64."""
+    return as_array(np.zeros(0, np.int64) if isinstance(x, Sequence) and not x else x, device)
+
+
+def as_arrays(*operands: ArrayLike) -> list[Array]:
+    """The operands as arrays; host data joins the Tensors on their node."""
+    device = device_of(*operands)
+    return [as_array(x, device) for x in operands]
+
+
+def destination(name: str, dst: ArrayLike, *operands: ArrayLike) -> Array:
+    """The array through which the function of this name writes to `dst`, which is never a copy."""
+    graph = graph_of((dst, *operands))
+    if graph is None and isinstance(dst, np.ndarray):
+        dst = from_numpy(dst, copy=False)
+    if not (isinstance(dst, Tensor | Var) or hasattr(dst, "__dlpack__")) or getattr(dst, "weak", 0):
+        raise TypeError(f"{name} writes to an array, not to a {type(dst).__name__}")
+    if isinstance(dst, Tensor) and overlaps_itself(dst):
+        raise GraphError(
+            f"{name}: dst overlaps itself; its shape is {dst.shape} and its strides {dst.strides}"
+        )
+    return as_array(dst, graph)
+
+
+def leaves_of(nested: ArrayLike) -> list[ArrayLike]:
+    """One of each kind of number in nested lists, and every array."""
+    if not isinstance(nested, list | tuple):
+        return [nested]
+    kinds = set(map(type, nested))
+    if kinds <= {bool, int, float}:
+        return [kind() for kind in kinds]
+    return [leaf for item in nested for leaf in leaves_of(item)]
+
+
+def holds_arrays(nested: ArrayLike) -> bool:
+    """Whether nested lists have an item whose value the host may not know."""
+    return any(isinstance(leaf, Tensor | Var | Size) for leaf in leaves_of(nested))
 
 
 def from_values(values: np.ndarray, device: Device) -> Array:
@@ -127,9 +174,22 @@ def at_least(size: Length, least: Length) -> bool:
     return margin.context.require(margin.dim) if isinstance(margin, Size) else margin >= 0
 
 
+def surely_at_least(size: Length, least: Length) -> bool:
+    """`size >= least`, to choose between two right ways: it is False if a graph cannot know yet."""
+    margin = size - least
+    if not isinstance(margin, Size):
+        return margin >= 0
+    sizes = margin.context
+    return not sizes.trusting and symbols_of(margin.dim) <= sizes.hints.keys() and margin >= 0
+
+
 def same_size(a: Length, b: Length) -> bool:
     """`a == b`, assumed as in `at_least`."""
     return at_least(a, b) and at_least(b, a)
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(same_size, a, b))
 
 
 def is_always(size: object, value: int) -> bool:
@@ -138,16 +198,29 @@ def is_always(size: object, value: int) -> bool:
 
 
 def is_sequence(value: object) -> bool:
-    return isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    if isinstance(value, np.ndarray | Tensor | Var):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str)
+
+
+def as_list(one_or_more: Any) -> list[Any]:
+    return list(one_or_more) if is_sequence(one_or_more) else [one_or_more]
+
+
+def check_scalar(x: Array, name: str) -> None:
+    """Refuses an array that would broadcast against the result, and so give some answer."""
+    if x.ndim:
+        raise GraphError(f"{name} must be one number, got the shape {x.shape}")
 
 
 def as_shape(shape: ShapeLike) -> Shape:
-    lengths: Any = shape if is_sequence(shape) else [shape]
-    return tuple(map(as_size, lengths))
+    return tuple(map(as_size, as_list(shape)))
 
 
 def as_axis(axis: int, ndim: int) -> int:
     """The position of an axis that may be counted from the end."""
+    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise TypeError(f"an axis is an integer, got {axis!r}")
     if not -ndim <= (position := operator.index(axis)) < ndim:
         raise GraphError(f"axis {axis} is out of range for an array with {ndim} axes")
     return position % ndim
@@ -157,8 +230,7 @@ def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
     """The positions of distinct axes, in the order given. None means all."""
     if axes is None:
         return tuple(range(ndim))
-    given: Any = axes if is_sequence(axes) else [axes]
-    positions = tuple(as_axis(axis, ndim) for axis in given)
+    positions = tuple(as_axis(axis, ndim) for axis in as_list(axes))
     if len(set(positions)) < len(positions):
         raise GraphError(f"the axes {axes} name one axis twice")
     return positions

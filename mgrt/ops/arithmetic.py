@@ -2,11 +2,34 @@
 
 from __future__ import annotations
 
+import operator
+
 import numpy as np
 
-from mgrt.ops.arguments import Array, ArrayLike, as_array, copied, fused, type_of
+from mgrt.kernel.scalar import is_float
+from mgrt.ops.arguments import (
+    Array,
+    ArrayLike,
+    as_array,
+    converted,
+    copied,
+    device_of,
+    fused,
+    promoted,
+    type_of,
+)
 from mgrt.ops.creation import zeros_like
-from mgrt.ops.primitives.elementwise import clamp, maximum, minimum, next_after
+from mgrt.ops.dtypes import as_real, astype, finfo, widened
+from mgrt.ops.primitives.elementwise import (
+    clamp,
+    isfinite,
+    isnan,
+    maximum,
+    minimum,
+    nearest,
+    next_after,
+    where,
+)
 from mgrt.ops.primitives.promotion import promote_to_float
 
 
@@ -20,6 +43,48 @@ def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Array
     if min is None:
         return copied(as_array(x)) if max is None else minimum(x, max)
     return maximum(x, min) if max is None else clamp(x, min, max)
+
+
+@fused
+def round(x: ArrayLike, /, decimals: int = 0) -> Array:
+    """`x` rounded to so many decimals, ties to even. As in NumPy, it is scaled to do so."""
+    x, places = as_array(x), operator.index(decimals)
+    if places == 0 or (places > 0 and not is_float(x.dtype)):
+        return nearest(x)
+    wide, scale = widened(x), 10.0 ** abs(places)
+    scaled = wide * scale if places > 0 else wide / scale
+    rounded = nearest(scaled) / scale if places > 0 else nearest(scaled) * scale
+    return astype(where(isfinite(scaled), rounded, wide), x.dtype)
+
+
+@fused
+def isclose(
+    x1: ArrayLike,
+    x2: ArrayLike,
+    /,
+    rtol: float = 1e-5,
+    atol: float = 1e-8,
+    *,
+    equal_nan: bool = False,
+) -> Array:
+    """Whether |x1 - x2| <= atol + rtol * |x2|. An infinity is close only to itself."""
+    a, b = (widened(as_real(x)) for x in promoted(x1, x2))
+    close = (abs(a - b) <= atol + rtol * abs(b)) & isfinite(b) | (a == b)
+    return close | (isnan(a) & isnan(b)) if equal_nan else close
+
+
+@fused
+def nan_to_num(
+    x: ArrayLike, /, *, nan: float = 0.0, posinf: ArrayLike = None, neginf: ArrayLike = None
+) -> Array:
+    """`x` with numbers in place of NaN and the infinities: by default 0 and the dtype's limits."""
+    x = as_array(x)
+    if not is_float(x.dtype):
+        return copied(x)
+    limits = finfo(x.dtype)
+    given = nan, limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
+    other, high, low = (converted(value, x.dtype, device_of(x)) for value in given)
+    return where(isfinite(x), x, where(isnan(x), other, where(x > 0, high, low)))
 
 
 @fused

@@ -29,14 +29,19 @@ from mgrt.ops.arguments import (
     Length,
     ShapeLike,
     as_array,
+    as_arrays,
     as_shape,
+    at_least,
+    check_scalar,
     converted,
     converter,
     copied,
     device_of,
     from_values,
     fused,
+    holds_arrays,
     is_always,
+    leaves_of,
     replaced,
     type_of,
 )
@@ -61,19 +66,9 @@ def _creation_dtype(dtype: DTypeLike, *values: ArrayLike) -> np.dtype:
     return env.default_float if is_float(common) and all(map(is_weak, types)) else common
 
 
-def _leaves(nested: ArrayLike) -> list[ArrayLike]:
-    """One of each kind of number in nested lists, and every array."""
-    if not isinstance(nested, list | tuple):
-        return [nested]
-    kinds = set(map(type, nested))
-    if kinds <= {bool, int, float}:
-        return [kind() for kind in kinds]
-    return [leaf for item in nested for leaf in _leaves(item)]
-
-
 @converter
 def asarray(
-    obj: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None, copy: bool | None = None
+    obj: ArrayLike, /, dtype: DTypeLike = None, *, device: Device = None, copy: bool | None = None
 ) -> Array:
     """An array from an array, a number or nested sequences.
 
@@ -107,9 +102,9 @@ def asarray(
 
 
 def _from_python(obj: ArrayLike, dtype: DTypeLike, device: Device) -> Array:
-    leaves = _leaves(obj) or [0.0]
+    leaves = leaves_of(obj) or [0.0]
     dtype = _creation_dtype(dtype, *leaves)
-    if not any(isinstance(leaf, Tensor | Var | Size) for leaf in leaves):
+    if not holds_arrays(leaves):
         check_unmasked(leaves)
         return from_values(np.array(obj, dtype), device)
     if isinstance(obj, Sequence):
@@ -126,25 +121,26 @@ def from_dlpack(x: ArrayLike, /, *, device: Device = None, copy: bool | None = N
 
 @fused
 def full(
-    shape: ShapeLike, fill_value: ArrayLike, *, dtype: DTypeLike = None, device: Device = None
+    shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: Device = None
 ) -> Array:
     """An array with `fill_value` everywhere."""
-    return copied(broadcast_to(asarray(fill_value, dtype=dtype, device=device), shape))
+    fill = as_array(fill_value, device) if isinstance(fill_value, Sequence) else fill_value
+    return copied(broadcast_to(asarray(fill, dtype=dtype, device=device), shape))
 
 
 @fused
-def zeros(shape: ShapeLike, *, dtype: DTypeLike = None, device: Device = None) -> Array:
+def zeros(shape: ShapeLike, dtype: DTypeLike = None, *, device: Device = None) -> Array:
     """An array of zeros."""
     return full(shape, 0.0, dtype=dtype, device=device)
 
 
 @fused
-def ones(shape: ShapeLike, *, dtype: DTypeLike = None, device: Device = None) -> Array:
+def ones(shape: ShapeLike, dtype: DTypeLike = None, *, device: Device = None) -> Array:
     """An array of ones."""
     return full(shape, 1.0, dtype=dtype, device=device)
 
 
-def empty(shape: ShapeLike, *, dtype: DTypeLike = None, device: Device = None) -> Array:
+def empty(shape: ShapeLike, dtype: DTypeLike = None, *, device: Device = None) -> Array:
     """An array whose elements are undefined."""
     made = intake.try_empty(shape, dtype, device)
     return zeros(shape, dtype=dtype, device=device) if made is None else made
@@ -152,7 +148,7 @@ def empty(shape: ShapeLike, *, dtype: DTypeLike = None, device: Device = None) -
 
 @fused
 def full_like(
-    x: ArrayLike, /, fill_value: ArrayLike, *, dtype: DTypeLike = None, device: Device = None
+    x: ArrayLike, /, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: Device = None
 ) -> Array:
     """`full` with the shape of `x`, and by default its dtype and device."""
     x = as_array(x)
@@ -161,18 +157,18 @@ def full_like(
 
 
 @fused
-def zeros_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None) -> Array:
+def zeros_like(x: ArrayLike, /, dtype: DTypeLike = None, *, device: Device = None) -> Array:
     """`zeros` with the shape of `x`, and by default its dtype and device."""
     return full_like(x, 0, dtype=dtype, device=device)
 
 
 @fused
-def ones_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None) -> Array:
+def ones_like(x: ArrayLike, /, dtype: DTypeLike = None, *, device: Device = None) -> Array:
     """`ones` with the shape of `x`, and by default its dtype and device."""
     return full_like(x, 1, dtype=dtype, device=device)
 
 
-def empty_like(x: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None) -> Array:
+def empty_like(x: ArrayLike, /, dtype: DTypeLike = None, *, device: Device = None) -> Array:
     """`empty` with the shape of `x`, and by default its dtype and device."""
     if type(x) is Tensor:
         made = intake.try_empty(x.shape, x.dtype if dtype is None else dtype, device or x.device)
@@ -207,6 +203,8 @@ def _count_steps(start: ArrayLike, stop: ArrayLike, step: ArrayLike) -> Length:
     if type(start) in _PLAIN and type(stop) in _PLAIN and type(step) in _PLAIN and step:
         return _round_up((stop - start) / step)
     bounds = (start, stop, step)
+    if any(np.ndim(x) for x in bounds if not isinstance(x, Size)):
+        raise GraphError("the start, stop and step of arange must each be one number")
     whole = not is_float(promote(*map(type_of, bounds)))
     start, stop, step = (
         x._size if isinstance(x, Var) and x._size is not None else x for x in bounds
@@ -235,8 +233,8 @@ def arange(
     /,
     stop: Length | float | None = None,
     step: Length | float = 1,
-    *,
     dtype: DTypeLike = None,
+    *,
     device: Device = None,
 ) -> Array:
     """`start`, `start + step` and so on, up to but without `stop`."""
@@ -261,7 +259,7 @@ def _progression(
 def _linspace(outline: Var, start: Var, stop: Var, endpoint: bool, dtype: np.dtype) -> Array:
     first, last = astype(start, float64), astype(stop, float64)
     steps = size_max(outline.shape[0] - int(endpoint), 1)
-    index = positions.apply((outline,), (0,))
+    index = reshape(positions.apply((outline,), (0,)), (outline.size, *[1] * (last - first).ndim))
     values = where(index == steps, last, index * ((last - first) / steps) + first)
     return astype(floor(values) if dtype.kind in "iu" else values, dtype)
 
@@ -271,17 +269,21 @@ _LINSPACE = Composite("linspace", _linspace)
 
 @fused
 def linspace(
-    start: float,
-    stop: float,
+    start: ArrayLike,
+    stop: ArrayLike,
     /,
-    num: Length,
+    num: Length = 50,
+    endpoint: bool = True,
     *,
     dtype: DTypeLike = None,
     device: Device = None,
-    endpoint: bool = True,
 ) -> Array:
-    """`num` evenly spaced numbers from `start` to `stop`."""
-    attributes = (bool(endpoint), _creation_dtype(dtype, 0.0))
+    """`num` evenly spaced numbers from `start` to `stop`, along a new first axis."""
+    if not at_least(num := as_size(num), 0):
+        raise GraphError(f"linspace cannot give {num} numbers")
+    ends = [end if is_float(promote(type_of(end))) else 0.0 for end in (start, stop)]
+    attributes = (bool(endpoint), _creation_dtype(dtype, *ends))
+    device = device or device_of(start, stop)
     return _LINSPACE.apply((outline(num, device), start, stop), attributes)
 
 
@@ -290,9 +292,17 @@ def _offset(k: ArrayLike) -> ArrayLike:
     return max(min(k, sys.maxsize), -sys.maxsize) if type(k) is int else k
 
 
+def _diagonals(matrices: Var, k: Var) -> Array:
+    """Which diagonal each element is on, to be compared with `k`."""
+    check_scalar(k, "k")
+    if is_float(k.dtype):
+        raise TypeError(f"k must be an integer, got {k.dtype}")
+    row, column = (positions.apply((matrices,), (matrices.ndim - back,)) for back in (2, 1))
+    return column - row
+
+
 def _eye(outline: Var, k: Var, dtype: np.dtype) -> Array:
-    row, column = (positions.apply((outline,), (axis,)) for axis in (0, 1))
-    return astype(column - row == k, dtype)
+    return astype(_diagonals(outline, k) == k, dtype)
 
 
 _EYE = Composite("eye", _eye)
@@ -303,9 +313,9 @@ def eye(
     n_rows: Length,
     n_cols: Length | None = None,
     /,
-    *,
     k: Length = 0,
     dtype: DTypeLike = None,
+    *,
     device: Device = None,
 ) -> Array:
     """A matrix with ones on the diagonal that is `k` above the main one, and zeros elsewhere."""
@@ -316,21 +326,21 @@ def eye(
 def _triangle(x: Var, k: Var, upper: bool) -> Array:
     if x.ndim < 2:
         raise GraphError(f"a triangle needs two axes or more, got the shape {x.shape}")
-    row, column = (positions.apply((x,), (x.ndim - back,)) for back in (2, 1))
-    return where(column - row >= k if upper else column - row <= k, x, False)
+    diagonals = _diagonals(x, k)
+    return where(diagonals >= k if upper else diagonals <= k, x, False)
 
 
 _TRIANGLE = Composite("triangle", _triangle)
 
 
 @fused
-def tril(x: ArrayLike, /, *, k: ArrayLike = 0) -> Array:
+def tril(x: ArrayLike, /, k: ArrayLike = 0) -> Array:
     """Each matrix with zeros above the diagonal that is `k` above the main one."""
     return _TRIANGLE.apply((as_array(x), _offset(k)), (False,))
 
 
 @fused
-def triu(x: ArrayLike, /, *, k: ArrayLike = 0) -> Array:
+def triu(x: ArrayLike, /, k: ArrayLike = 0) -> Array:
     """Each matrix with zeros below the diagonal that is `k` above the main one."""
     return _TRIANGLE.apply((as_array(x), _offset(k)), (True,))
 
@@ -340,7 +350,7 @@ def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Array, ...]:
     """A grid for each vector, which it runs along one axis of. "xy" swaps the first two axes."""
     if indexing not in ("xy", "ij"):
         raise GraphError(f"indexing must be 'xy' or 'ij', got {indexing!r}")
-    vectors = [reshape(as_array(x, device_of(*arrays)), -1) for x in arrays]
+    vectors = [reshape(x, -1) for x in as_arrays(*arrays)]
     axes = list(range(len(vectors)))
     if indexing == "xy":
         axes[:2] = reversed(axes[:2])

@@ -44,9 +44,9 @@ def _running(
 def cumulative_sum(
     x: ArrayLike,
     /,
-    *,
     axis: int | None = None,
     dtype: DTypeLike = None,
+    *,
     include_initial: bool = False,
 ) -> Array:
     """The sum up to and with each element, after a zero if `include_initial`."""
@@ -57,9 +57,9 @@ def cumulative_sum(
 def cumulative_prod(
     x: ArrayLike,
     /,
-    *,
     axis: int | None = None,
     dtype: DTypeLike = None,
+    *,
     include_initial: bool = False,
 ) -> Array:
     """The product up to and with each element, after a one if `include_initial`."""
@@ -76,9 +76,8 @@ def _difference(x: Array, axis: int) -> Array:
 def diff(
     x: ArrayLike,
     /,
-    *,
-    axis: int = -1,
     n: int = 1,
+    axis: int = -1,
     prepend: ArrayLike = None,
     append: ArrayLike = None,
 ) -> Array:
@@ -87,7 +86,7 @@ def diff(
     axis = as_axis(axis, x.ndim)
     if operator.index(n) < 0:
         raise GraphError(f"the order of a difference cannot be negative, got {n}")
-    if prepend is not None or append is not None:
+    if n and (prepend is not None or append is not None):
         parts = promoted(*(part for part in (prepend, x, append) if part is not None))
         edge = replaced(x.shape, axis, 1)
         x = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], axis=axis)

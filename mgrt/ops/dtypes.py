@@ -41,6 +41,11 @@ def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Devi
     return cast.apply((x,), (as_dtype(dtype),)) if copy else converted(x, as_dtype(dtype))
 
 
+def as_real(x: Array) -> Array:
+    """`x` with integers and bools as float64, in which NumPy takes their statistics."""
+    return x if is_float(x.dtype) else astype(x, float64)
+
+
 def widened(x: Array) -> Array:
     """`x` with half types as float32, for work that should round only once, at its end."""
     return astype(x, float32) if is_half(x.dtype) else x

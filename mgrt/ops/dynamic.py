@@ -9,7 +9,6 @@ import numpy as np
 
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import Size, as_size
-from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var
 from mgrt.ops import statistics
 from mgrt.ops.arguments import (
@@ -17,21 +16,22 @@ from mgrt.ops.arguments import (
     ArrayLike,
     Length,
     as_array,
-    as_axis,
+    as_integers,
     converted,
     device_of,
     fused,
+    holds_arrays,
     replaced,
 )
 from mgrt.ops.creation import arange
 from mgrt.ops.cumulative import cumulative_sum, diff
 from mgrt.ops.dtypes import bool_, int16, int64
-from mgrt.ops.manipulation import broadcast_to, narrow, repeated, reshape, take
+from mgrt.ops.manipulation import along_or_flat, broadcast_to, narrow, repeated, reshape, take
 from mgrt.ops.padding import pad
 from mgrt.ops.primitives.checks import refusal
 from mgrt.ops.primitives.compaction import CHUNK, compact, sources
 from mgrt.ops.primitives.control import dynamic_size
-from mgrt.ops.selection import scatter
+from mgrt.ops.selection import scatter, unraveled
 from mgrt.ops.sorting import argsort, sort
 
 
@@ -64,15 +64,10 @@ def nonzero(x: ArrayLike, /) -> tuple[Array, ...]:
     x = as_array(x)
     if x.ndim == 0:
         raise GraphError("nonzero needs an array with an axis")
-    rest = flat_nonzero(x)
-    indices = []
-    for length in x.shape[:0:-1]:
-        indices.append(rest % length)
-        rest = rest // length
-    return rest, *reversed(indices)
+    return unraveled(flat_nonzero(x), x.shape)
 
 
-def repeat(x: ArrayLike, repeats: ArrayLike, /, *, axis: int | None = None) -> Array:
+def repeat(x: ArrayLike, repeats: ArrayLike, /, axis: int | None = None) -> Array:
     """Each element `repeats` times along an axis, where that is one count or one for each.
 
     With `axis=None`, `x` is flattened first.
@@ -86,22 +81,17 @@ _ONE_COUNT = (int, np.integer, Size)
 _NEGATIVE = "repeats cannot be negative"
 
 
-def _along(x: ArrayLike, axis: int | None) -> tuple[Array, int]:
-    x = reshape(x, -1) if axis is None else as_array(x)
-    return x, as_axis(axis or 0, x.ndim)
-
-
 @fused
 def _repeat_evenly(x: ArrayLike, count: Length, axis: int | None) -> Array:
-    x, axis = _along(x, axis)
+    x, axis = along_or_flat(x, axis)
     return repeated(x, replaced((1,) * x.ndim, axis, as_size(count)), whole=False)
 
 
 @fused
 def _repeat_each(x: ArrayLike, repeats: ArrayLike, axis: int | None) -> Array:
-    x, axis = _along(x, axis)
+    x, axis = along_or_flat(x, axis)
     device = device_of(x, repeats)
-    counts = as_array(repeats, device)
+    counts = as_integers(repeats, device)
     if counts.dtype.kind not in "biu":
         raise TypeError(f"repeats must be integers, got {counts.dtype}")
     counts = converted(counts, int64)
@@ -109,7 +99,7 @@ def _repeat_each(x: ArrayLike, repeats: ArrayLike, axis: int | None) -> Array:
         counts = broadcast_to(counts, x.shape[axis])
     ends = cumulative_sum(counts)
     total: Length
-    if isinstance(repeats, Tensor | Var):
+    if holds_arrays(repeats):
         refused = refusal(statistics.any(counts < 0), _NEGATIVE)
         total = dynamic_size(statistics.sum(ends[-1:]) + refused)  # there may be no last end
     elif np.any(np.less(repeats, 0)):

@@ -24,15 +24,21 @@ from mgrt.ops.arguments import (
     as_array,
     at_least,
     converted,
+    destination,
     device_of,
     fused,
+    holds_arrays,
     is_always,
     replaced,
     same_size,
+    type_of,
 )
+from mgrt.ops.dtypes import int64
 from mgrt.ops.dynamic import flat_nonzero
 from mgrt.ops.manipulation import broadcast_shapes, broadcast_to, moveaxis, reshape, take
-from mgrt.ops.primitives.elementwise import where
+from mgrt.ops.primitives.control import dynamic_size
+from mgrt.ops.primitives.elementwise import clamp, where
+from mgrt.ops.primitives.promotion import promote
 from mgrt.ops.primitives.views import strided_slice
 from mgrt.ops.selection import flat_index, scatter
 
@@ -94,7 +100,25 @@ def setitem(x: Array, key: Index, value: ArrayLike) -> None:
     if uniform and len(arrays) == 1 and _is_mask(arrays[0]) and 0 not in arrays[0].dims:
         _write_masked(view, first, arrays[0], value)
     else:
-        _write_scattered(view, first, widths, value, *selection.indices())
+        _write_scattered(view, first, widths, "set", value, *selection.indices())
+
+
+def add_at(x: ArrayLike, key: Index, value: ArrayLike, /) -> None:
+    """`x[key] += value`, where an index that repeats adds each time: NumPy's `add.at`."""
+    _add_at(destination("add_at", x, value, *_items(key)), key, value)
+
+
+@fused
+def _add_at(x: Array, key: Index, value: ArrayLike) -> None:
+    items = _items(key)
+    view, first, arrays = selection = _select(_joined(x, value, *items), items)
+    if not np.can_cast(promote(view.dtype, type_of(value)), view.dtype, "same_kind"):
+        raise TypeError(f"cannot add {promote(type_of(value))} to an array of {view.dtype}")
+    value = converted(value, view.dtype, device_of(view))
+    if arrays:
+        _write_scattered(view, first, selection.widths, "sum", value, *selection.indices())
+    else:
+        view += value
 
 
 def _flat(view: Array, first: int, widths: tuple[int, ...], *indices: Array) -> Array:
@@ -120,14 +144,14 @@ def _gather(view: Array, first: int, widths: tuple[int, ...], *indices: Array) -
 
 @fused
 def _write_scattered(
-    view: Array, first: int, widths: tuple[int, ...], value: Array, *indices: Array
+    view: Array, first: int, widths: tuple[int, ...], kind: str, value: Array, *indices: Array
 ) -> None:
     """One program, so that a bad index stops it before anything is written, also on a queue."""
     flat, merged = _flat(view, first, widths, *indices), _merged(view, first, sum(widths))
     if is_always(merged.shape[first], 0) and not at_least(0, flat.size):  # no kernel would check
         raise IndexError(located("every index is out of range for an axis of size 0"))
     value = _trimmed(value, merged.ndim - 1 + flat.ndim)
-    view._assign(reshape(scatter(merged, flat, value, first), view.shape))
+    view._assign(reshape(scatter(merged, flat, value, first, kind), view.shape))
 
 
 @fused
@@ -142,7 +166,7 @@ def _write_masked(view: Array, first: int, mask: Array, value: Array) -> None:
 def _trimmed(value: Array, ndim: int) -> Array:
     """`value` without leading axes of size 1 that its target lacks."""
     extra = value.ndim - ndim
-    fits = extra > 0 and value.dims[:extra] == (1,) * extra
+    fits = extra > 0 and all(same_size(n, 1) for n in value.shape[:extra])
     return reshape(value, value.shape[extra:]) if fits else value
 
 
@@ -176,6 +200,8 @@ def _items(key: Any) -> list[Any]:
 
 def _checked(item: Any) -> Any:
     check_unmasked(item)
+    if isinstance(item, list | tuple) and holds_arrays(item):
+        item = as_array(item)
     if isinstance(item, list | tuple | range):
         item = np.asarray(item) if len(item) else np.zeros(0, np.int64)
     if isinstance(item, bool | np.bool_):
@@ -279,16 +305,28 @@ def _clamped(sizes: SizeContext, dim: Dim, low: Dim, high: Dim | None = None) ->
     return dim if high is None or sizes.holds(high - dim) else high
 
 
+def _bound_from_data(given: Var, length: Dim, low: int) -> Dim:
+    """A bound of a slice that only the run knows, held to the places from `low` on."""
+    if given.ndim or given.dtype.kind not in "iu":
+        raise TypeError(f"a slice's bound is one integer, got {given.dtype} of shape {given.shape}")
+    size, index = given.graph.sizes.wrap(length), converted(given, int64)
+    place = clamp(where(index < 0, index + size, index) - low, 0, size)
+    return minimum(as_dim(dynamic_size(place)), length) + low
+
+
 def _range(sizes: SizeContext, item: slice, length: Dim) -> tuple[Dim, int, Dim]:
     """The start, step and count of a slice."""
     step = 1 if item.step is None else operator.index(item.step)
     if step == 0:
         raise ValueError("the step of a slice cannot be zero")
-    low, high = (0, length) if step > 0 else (-1, length - 1)
+    low = 0 if step > 0 else -1
+    high = length + low
 
     def bound(given: Any, default: Dim) -> Dim:
         if given is None:
             return default
+        if isinstance(given, Var) and given._size is None:
+            return _bound_from_data(given, length, low)
         return _clamped(sizes, _from_start(sizes, as_dim(given), length), low, high)
 
     start, stop = (low, high) if step > 0 else (high, low)

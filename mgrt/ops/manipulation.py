@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-
-import numpy as np
+from typing import Any
 
 from mgrt._core.errors import GraphError
+from mgrt._core.fusing import MAX_JOINED
 from mgrt._core.guards import Size, SizeContext, as_dim, as_size, size_max, size_min
+from mgrt._core.joining import join
 from mgrt._core.stretching import stretched_shapes
 from mgrt._core.tensor import Tensor
+from mgrt._core.var import Var, graph_of
+from mgrt.kernel.scalar import INT64
 from mgrt.ops.arguments import (
     Array,
     ArrayLike,
@@ -20,10 +23,14 @@ from mgrt.ops.arguments import (
     Shape,
     ShapeLike,
     as_array,
+    as_arrays,
     as_axes,
     as_axis,
+    as_integers,
+    as_list,
     as_shape,
     at_least,
+    converted,
     copied,
     device_of,
     fused,
@@ -31,12 +38,10 @@ from mgrt.ops.arguments import (
     layout_only,
     promoted,
     replaced,
+    same_shape,
     same_size,
 )
 from mgrt.ops.primitives import movement, views
-
-# Each element of a concatenation chooses among all its parts, so a long one is built as a tree.
-_MAX_PARTS = 8
 
 
 @layout_only
@@ -56,7 +61,7 @@ def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> A
 
 
 @layout_only
-def permute_dims(x: ArrayLike, /, axes: Sequence[int] | None) -> Array:
+def permute_dims(x: ArrayLike, /, axes: Sequence[int] | None = None) -> Array:
     """A view whose axis `i` is axis `axes[i]` of `x`. None reverses them."""
     x = as_array(x)
     order = as_axes(axes, x.ndim)
@@ -66,7 +71,15 @@ def permute_dims(x: ArrayLike, /, axes: Sequence[int] | None) -> Array:
 @layout_only
 def matrix_transpose(x: ArrayLike, /) -> Array:
     """A view with the last two axes swapped."""
-    return moveaxis(x, -1, -2)
+    return swapaxes(x, -1, -2)
+
+
+@layout_only
+def swapaxes(x: ArrayLike, axis1: int, axis2: int, /) -> Array:
+    """A view with two axes exchanged."""
+    x = as_array(x)
+    a, b = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
+    return permute_dims(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
 
 
 @layout_only
@@ -101,7 +114,7 @@ def broadcast_shapes(*shapes: ShapeLike) -> Shape:
 @layout_only
 def broadcast_arrays(*arrays: ArrayLike) -> tuple[Array, ...]:
     """A read-only view of each array with the shape to which they all broadcast."""
-    parts = [as_array(x, device_of(*arrays)) for x in arrays]
+    parts = as_arrays(*arrays)
     shape = broadcast_shapes(*(part.shape for part in parts))
     return tuple(broadcast_to(part, shape) for part in parts)
 
@@ -110,19 +123,28 @@ def broadcast_arrays(*arrays: ArrayLike) -> tuple[Array, ...]:
 def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
     """A view with axes of size 1 at the given places of the result."""
     x = as_array(x)
-    ndim = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
-    new, old = as_axes(axis, ndim), iter(x.shape)
+    given = as_list(axis)
+    ndim = x.ndim + len(given)
+    new, old = as_axes(given, ndim), iter(x.shape)
     return reshape(x, [1 if place in new else next(old) for place in range(ndim)])
 
 
 @layout_only
-def squeeze(x: ArrayLike, /, axis: int | Sequence[int]) -> Array:
-    """A view without the given axes, which must have size 1."""
+def squeeze(x: ArrayLike, /, axis: Axes = None) -> Array:
+    """A view without the given axes, which must have size 1, or without all those that have."""
     x = as_array(x)
-    axes = as_axes(axis, x.ndim)
+    axes = as_axes([a for a, n in enumerate(x.shape) if n == 1] if axis is None else axis, x.ndim)
     if not all(same_size(x.shape[a], 1) for a in axes):
         raise GraphError(f"cannot squeeze axis {axis} of the shape {x.shape}: its size is not 1")
     return reshape(x, [n for a, n in enumerate(x.shape) if a not in axes])
+
+
+def along_or_flat(x: ArrayLike, axis: int | None) -> tuple[Array, int]:
+    """`x` and the position of an axis, where None stands for the one of the flattened `x`."""
+    if axis is None:
+        return reshape(x, -1), 0
+    x = as_array(x)
+    return x, as_axis(axis, x.ndim)
 
 
 def narrow(x: Array, axis: int, start: Length, length: Length, step: int = 1) -> Array:
@@ -132,7 +154,7 @@ def narrow(x: Array, axis: int, start: Length, length: Length, step: int = 1) ->
 
 
 @layout_only
-def flip(x: ArrayLike, /, *, axis: Axes = None) -> Array:
+def flip(x: ArrayLike, /, axis: Axes = None) -> Array:
     """A view in reverse order along the given axes, or along all."""
     x = as_array(x)
     for a in as_axes(axis, x.ndim):
@@ -140,44 +162,73 @@ def flip(x: ArrayLike, /, *, axis: Axes = None) -> Array:
     return x
 
 
-@fused
-def concat(arrays: Sequence[ArrayLike], /, *, axis: int | None = 0) -> Array:
-    """The arrays joined along an axis that they have. With `axis=None` they are flattened first."""
+def _parts(arrays: Sequence[ArrayLike]) -> list[Array]:
+    if not hasattr(arrays, "__len__"):
+        raise TypeError(f"expected a sequence of arrays to join, got {type(arrays).__name__}")
     if not len(arrays):
         raise GraphError("there are no arrays to join")
-    parts = promoted(*arrays)
+    return promoted(*arrays)
+
+
+def _are_many_tensors(parts: list[Array]) -> bool:
+    return len(parts) > MAX_JOINED and graph_of(parts) is None
+
+
+@fused
+def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
+    """The arrays joined along an axis that they have. With `axis=None` they are flattened first."""
+    parts = _parts(arrays)
     if axis is None:
         parts, axis = [reshape(part, -1) for part in parts], 0
-    if len(parts) > _MAX_PARTS:
-        groups = (parts[i : i + _MAX_PARTS] for i in range(0, len(parts), _MAX_PARTS))
-        return concat([concat(group, axis=axis) for group in groups], axis=axis)
-    return movement.concatenate.apply(tuple(parts), (as_axis(axis, parts[0].ndim),))
+    axis = as_axis(axis, parts[0].ndim)
+    if _are_many_tensors(parts):
+        return join(parts, axis, stacked=False)
+    if len(parts) > MAX_JOINED:  # each element chooses among all the parts, so build a tree
+        groups = (parts[i : i + MAX_JOINED] for i in range(0, len(parts), MAX_JOINED))
+        return concat([concat(group, axis) for group in groups], axis)
+    return movement.concatenate.apply(tuple(parts), (axis,))
 
 
 @fused
-def stack(arrays: Sequence[ArrayLike], /, *, axis: int = 0) -> Array:
+def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Array:
     """Arrays of one shape, joined along a new axis."""
-    parts = promoted(*arrays) if len(arrays) else []
-    return concat([expand_dims(part, axis) for part in parts], axis=axis)
+    parts = _parts(arrays)
+    axis = as_axis(axis, parts[0].ndim + 1)
+    if _are_many_tensors(parts):
+        return join(parts, axis, stacked=True)
+    for part in parts:
+        if not same_shape(part.shape, parts[0].shape):
+            raise GraphError(f"cannot stack the shapes {parts[0].shape} and {part.shape}")
+    return concat([expand_dims(part, axis) for part in parts], axis)
 
 
 @fused
-def roll(x: ArrayLike, /, shift: ShapeLike, *, axis: Axes = None) -> Array:
+def roll(x: ArrayLike, /, shift: ShapeLike, axis: Axes = None) -> Array:
     """`x` moved along axes, or along its flat order. What leaves one end enters the other."""
     x = as_array(x)
     if axis is None:
-        return reshape(roll(reshape(x, -1), shift, axis=0), x.shape)
-    shifts, axes = as_shape(shift), as_shape(axis)
+        return reshape(roll(reshape(x, -1), shift, 0), x.shape)
+    shifts, axes = as_list(shift), as_list(axis)
     if 1 not in (len(shifts), len(axes)) and len(shifts) != len(axes):
-        raise GraphError(f"cannot pair the shifts {shift} with the axes {axis}")
+        raise GraphError(f"cannot pair {len(shifts)} shifts with the axes {axis}")
     result = x
     count = len(axes) if len(shifts) == 1 else len(shifts)
     for step, given in zip((shifts * count)[:count], (axes * count)[:count], strict=True):
-        a = as_axis(int(given), x.ndim)
-        moved = step % size_max(x.shape[a], 1)
-        kept = x.shape[a] - moved
-        result = concat([narrow(result, a, kept, moved), narrow(result, a, 0, kept)], axis=a)
+        result = _rolled(result, step, as_axis(given, x.ndim))
     return copied(x) if result is x else result
+
+
+def _rolled(x: Array, shift: Any, axis: int) -> Array:
+    length = x.shape[axis]
+    if isinstance(shift, Var) and shift._size is None:  # only the run knows it
+        if shift.dtype.kind not in "iu":
+            raise TypeError(f"a shift is an integer, got {shift.dtype}")
+        places = movement.positions.apply((broadcast_to(shift, length),), (0,))
+        return take(x, places - converted(shift, INT64) % size_max(length, 1), axis)
+    moved = as_size(shift) % size_max(length, 1)
+    return concat(
+        [narrow(x, axis, length - moved, moved), narrow(x, axis, 0, length - moved)], axis
+    )
 
 
 @layout_only
@@ -206,6 +257,8 @@ def split(x: ArrayLike, indices_or_sections: ShapeLike, /, axis: int = 0) -> lis
 
 def repeated(x: Array, counts: Sequence[Length], *, whole: bool) -> Array:
     """`x` with each axis `counts` times as long, by repeats of the `whole` axis or each element."""
+    if not all(at_least(count, 0) for count in counts):
+        raise GraphError(f"repeats cannot be negative, got {tuple(counts)}")
 
     def interleaved(times: Sequence[Length]) -> list[Length]:
         pairs = zip(times, x.shape, strict=True) if whole else zip(x.shape, times, strict=True)
@@ -224,15 +277,11 @@ def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:
 
 
 @fused
-def take(x: ArrayLike, indices: ArrayLike, /, *, axis: int | None = None) -> Array:
+def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
     """The elements at `indices` along an axis, or of the flattened `x`.
 
     Negative indices count from the end. One that is out of range raises IndexError.
     """
     device = device_of(x, indices)
-    if isinstance(indices, list | tuple) and not indices:
-        indices = np.zeros(0, np.int64)  # which NumPy would make float64
-    x, indices = as_array(x, device), as_array(indices, device)
-    if axis is None:
-        x, axis = reshape(x, -1), 0
-    return movement.take.apply((x, indices), (as_axis(axis, x.ndim),))
+    x, axis = along_or_flat(as_array(x, device), axis)
+    return movement.take.apply((x, as_integers(indices, device)), (axis,))

@@ -5,18 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from mgrt._core.aliasing import may_overlap, overlaps_itself
+from mgrt._core.aliasing import may_overlap
 from mgrt._core.errors import GraphError
 from mgrt._core.executable import Executable
-from mgrt._core.intake import from_numpy
 from mgrt._core.node import CompNode
 from mgrt._core.tensor import Tensor
 from mgrt._core.transfers import as_words, snapshot
 from mgrt._core.var import Var, graph_of
 from mgrt.kernel.scalar import BOOL, is_float
-from mgrt.ops.arguments import Array, ArrayLike, as_array, same_size
+from mgrt.ops.arguments import Array, ArrayLike, as_array, destination, same_size
 from mgrt.ops.creation import arange
 from mgrt.ops.dtypes import astype, int64, uint32, widened
 from mgrt.ops.manipulation import reshape
@@ -28,18 +25,6 @@ NUMBERS = (bool, int, float)
 WORD_BYTES = 4
 
 
-def _destination(name: str, dst: ArrayLike, graph: Any) -> Array:
-    if graph is None and isinstance(dst, np.ndarray):
-        dst = from_numpy(dst, copy=False)
-    if not isinstance(dst, Tensor | Var) and not hasattr(dst, "__dlpack__"):
-        raise TypeError(f"{name} writes to an array, not to a {type(dst).__name__}")
-    if isinstance(dst, Tensor) and overlaps_itself(dst):
-        raise GraphError(
-            f"{name}: dst overlaps itself; its shape is {dst.shape} and its strides {dst.strides}"
-        )
-    return as_array(dst, graph)
-
-
 def add_update(
     dst: ArrayLike, delta: ArrayLike, alpha: ArrayLike = 1, beta: ArrayLike = 1, bias: ArrayLike = 0
 ) -> Array:
@@ -49,7 +34,7 @@ def add_update(
     NaN.
     """
     others = (delta, alpha, beta, bias)
-    dst = _destination("add_update", dst, graph_of((dst, *others)))
+    dst = destination("add_update", dst, *others)
     if isinstance(dst, Tensor):
         dst.device.handle.operator(_add_update_on)(dst, *[_apart(x, dst) for x in others])
     else:
@@ -87,8 +72,8 @@ def relayout(dst: ArrayLike, src: ArrayLike) -> Array:
 
     They have one dtype and as many elements, but any shapes, strides and nodes.
     """
-    graph = graph_of((dst, src))
-    dst, src = _destination("relayout", dst, graph), as_array(src, graph)
+    dst = destination("relayout", dst, src)
+    src = as_array(src, graph_of((dst,)))
     if src.dtype != dst.dtype:
         raise TypeError(f"relayout: dst is {dst.dtype}, but src is {src.dtype}")
     if not same_size(math.prod(dst.shape), math.prod(src.shape)):

@@ -12,26 +12,29 @@ from mgrt.ops.arguments import (
     Array,
     ArrayLike,
     Length,
-    as_array,
-    as_axis,
+    Shape,
+    ShapeLike,
+    as_arrays,
+    as_integers,
+    as_shape,
     at_least,
     converted,
+    destination,
     device_of,
     fused,
     replaced,
 )
 from mgrt.ops.creation import arange
-from mgrt.ops.manipulation import broadcast_to, reshape, take
+from mgrt.ops.manipulation import along_or_flat, broadcast_to, reshape, take
 from mgrt.ops.primitives import routines
 from mgrt.ops.primitives.checks import in_range
 
 
 def flat_index(indices: Sequence[ArrayLike], lengths: Sequence[Length]) -> Array:
     """The row-major position among axes of these lengths. Each wraps and checks its own indices."""
-    device = device_of(*indices)
     flat: Any = None
-    for index, length in zip(indices, lengths, strict=True):
-        checked = in_range.apply((as_array(index, device),), (as_dim(length),))
+    for index, length in zip(as_arrays(*indices), lengths, strict=True):
+        checked = in_range.apply((index,), (as_dim(length),))
         flat = checked if flat is None else flat * length + checked
     return flat
 
@@ -54,17 +57,47 @@ def _flat_along_axis(x: Array, indices: Array, axis: int, *, stretch: bool) -> A
     return flat
 
 
-def _joined(x: ArrayLike, indices: ArrayLike, axis: int) -> tuple[Array, Array, int]:
-    device = device_of(x, indices)
-    x = as_array(x, device)
-    return x, as_array(indices, device), as_axis(axis, x.ndim)
+def _joined(x: ArrayLike, indices: ArrayLike, axis: int | None) -> tuple[Array, Array, int]:
+    x, indices = as_arrays(x, indices)
+    x, axis = along_or_flat(x, axis)
+    return x, indices, axis
 
 
 @fused
-def take_along_axis(x: ArrayLike, indices: ArrayLike, /, *, axis: int = -1) -> Array:
+def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:
     """An element of each line along `axis` for each index on that line. Other axes broadcast."""
     x, indices, axis = _joined(x, indices, axis)
     return take(x, _flat_along_axis(x, indices, axis, stretch=True))
+
+
+def put_along_axis(
+    x: ArrayLike, indices: ArrayLike, values: ArrayLike, /, axis: int | None
+) -> None:
+    """Writes `values`, converted and broadcast, to the elements that `take_along_axis` reads."""
+    _put_along_axis(destination("put_along_axis", x, indices, values), indices, values, axis)
+
+
+@fused
+def _put_along_axis(target: Array, indices: ArrayLike, values: ArrayLike, axis: int | None) -> None:
+    lines, indices, axis = _joined(target, indices, axis)
+    flat = _flat_along_axis(lines, indices, axis, stretch=True)
+    target._assign(reshape(scatter(reshape(lines, -1), flat, values, 0), target.shape))
+
+
+@fused
+def unravel_index(indices: ArrayLike, shape: ShapeLike, /) -> tuple[Array, ...]:
+    """For row-major positions in an array of this shape, the int64 indices along each axis."""
+    lengths = as_shape(shape)
+    return unraveled(flat_index([as_integers(indices)], [math.prod(lengths)]), lengths)
+
+
+def unraveled(positions: Array, shape: Shape) -> tuple[Array, ...]:
+    """`unravel_index` for positions that are known to be in range."""
+    indices = []
+    for length in shape[:0:-1]:
+        indices.append(positions % length)
+        positions = positions // length
+    return (positions, *reversed(indices))[: len(shape)]
 
 
 def gather_along_axis(x: ArrayLike, indices: ArrayLike, axis: int) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,11 +12,24 @@ from mgrt._core.primitive import Composite
 from mgrt._core.var import Var
 from mgrt.kernel.routines import Extreme
 from mgrt.kernel.scalar import ReductionKind, is_float
-from mgrt.ops.arguments import Array, ArrayLike, Axes, DTypeLike, as_array, as_axes, as_axis, fused
-from mgrt.ops.dtypes import astype, bool_, boosted, float64, int64, uint64, widened
-from mgrt.ops.primitives.elementwise import maximum, sqrt, square
+from mgrt.ops.arguments import (
+    Array,
+    ArrayLike,
+    Axes,
+    DTypeLike,
+    as_array,
+    as_axes,
+    as_axis,
+    check_scalar,
+    fused,
+)
+from mgrt.ops.dtypes import as_real, astype, bool_, boosted, int64, uint64, widened
+from mgrt.ops.primitives.elementwise import exp, isfinite, log1p, maximum, sqrt, square, where
+from mgrt.ops.primitives.movement import stop_gradient
 from mgrt.ops.primitives.reductions import reduce
 from mgrt.ops.primitives.routines import locate
+
+Order: TypeAlias = float  # under this name a setting, not an operand of a fused function
 
 
 def sorted_axes(x: Array, axis: Axes) -> tuple[int, ...]:
@@ -41,7 +55,7 @@ def _reduce(
 
 @fused
 def sum(
-    x: ArrayLike, /, *, axis: Axes = None, dtype: DTypeLike = None, keepdims: bool = False
+    x: ArrayLike, /, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False
 ) -> Array:
     """The sum. Integers and bools are added in 64 bits, unless `dtype` says otherwise."""
     return _reduce("sum", x, axis, keepdims, dtype)
@@ -49,48 +63,44 @@ def sum(
 
 @fused
 def prod(
-    x: ArrayLike, /, *, axis: Axes = None, dtype: DTypeLike = None, keepdims: bool = False
+    x: ArrayLike, /, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False
 ) -> Array:
     """The product. Integers and bools are multiplied in 64 bits, unless `dtype` says otherwise."""
     return _reduce("prod", x, axis, keepdims, dtype)
 
 
 @fused
-def max(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+def max(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The largest element, or NaN if there is one."""
     return _reduce("max", x, axis, keepdims)
 
 
 @fused
-def min(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The smallest element, or NaN if there is one."""
     return _reduce("min", x, axis, keepdims)
 
 
 @fused
-def any(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Whether some element is nonzero."""
     return _reduce("max", x, axis, keepdims, bool_)
 
 
 @fused
-def all(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+def all(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Whether no element is zero."""
     return _reduce("min", x, axis, keepdims, bool_)
 
 
 @fused
-def count_nonzero(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """How many elements are not zero, as int64."""
     return sum(astype(x, bool_, copy=False), axis=axis, keepdims=keepdims)
 
 
-def _as_real(x: Array) -> Array:
-    return x if is_float(x.dtype) else astype(x, float64)
-
-
 def _mean(x: Var, axes: tuple[int, ...], keepdims: bool) -> Array:
-    real = _as_real(x)
+    real = as_real(x)
     total = sum(widened(real), axis=axes, keepdims=keepdims)
     return astype(
         total / math.prod(x.shape[axis] for axis in axes), boosted(real.dtype), copy=False
@@ -101,20 +111,32 @@ _MEAN = Composite("mean", _mean)
 
 
 @fused
-def mean(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
-    """The arithmetic mean, which is float64 for integers and NaN over no elements."""
+def mean(
+    x: ArrayLike, /, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False
+) -> Array:
+    """The arithmetic mean: NaN over no elements, and float64 for integers unless `dtype` says."""
     x = as_array(x)
+    if dtype is not None:
+        if not is_float(as_dtype(dtype)):
+            raise TypeError(f"a mean needs a floating-point dtype, got {as_dtype(dtype)}")
+        x = astype(x, dtype, copy=False)
     return _MEAN.apply((x,), (sorted_axes(x, axis), bool(keepdims)))
 
 
+def flat_root(x: Array) -> Array:
+    """The square root of a sum of squares. At zero, where that has a kink, the gradient is zero."""
+    return where(x == 0, 0, sqrt(where(x == 0, 1, x)))
+
+
 def _spread(x: Var, correction: Var, axes: tuple[int, ...], keepdims: bool, root: bool) -> Array:
+    check_scalar(correction, "correction")
     # Two passes: the mean of the squares less the square of the mean would cancel.
-    real = _as_real(x)
+    real = as_real(x)
     wide = widened(real)
     total = sum(square(wide - mean(wide, axis=axes, keepdims=True)), axis=axes, keepdims=keepdims)
     freedom = maximum(math.prod(x.shape[axis] for axis in axes) - correction, 0)
     variance = total / astype(freedom, wide.dtype)
-    return astype(sqrt(variance) if root else variance, boosted(real.dtype), copy=False)
+    return astype(flat_root(variance) if root else variance, boosted(real.dtype), copy=False)
 
 
 _SPREAD = Composite("spread", _spread)
@@ -122,7 +144,7 @@ _SPREAD = Composite("spread", _spread)
 
 @fused
 def var(
-    x: ArrayLike, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
+    x: ArrayLike, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False
 ) -> Array:
     """The variance: the sum of squared deviations, over the count less `correction`."""
     x = as_array(x)
@@ -131,11 +153,48 @@ def var(
 
 @fused
 def std(
-    x: ArrayLike, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
+    x: ArrayLike, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False
 ) -> Array:
     """The square root of `var`."""
     x = as_array(x)
     return _SPREAD.apply((x, correction), (sorted_axes(x, axis), bool(keepdims), True))
+
+
+@fused
+def vector_norm(
+    x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: Order = 2
+) -> Array:
+    """sum(|x| ** ord) ** (1 / ord). An `ord` of 0 counts, and an infinite one takes an extreme."""
+    real = as_real(as_array(x))
+    sizes = abs(widened(real))
+    if ord == 2:
+        norm = flat_root(sum(square(sizes), axis, keepdims=keepdims))
+    elif ord in (0, 1):
+        norm = sum(sizes if ord else sizes != 0, axis, sizes.dtype, keepdims=keepdims)
+    elif math.isinf(ord):
+        norm = (max if ord > 0 else min)(sizes, axis, keepdims=keepdims)
+    else:
+        total = sum(sizes**ord, axis, keepdims=keepdims)
+        norm = where(
+            total == 0, 0.0 if ord > 0 else math.inf, where(total == 0, 1, total) ** (1 / ord)
+        )
+    return astype(norm, boosted(real.dtype), copy=False)
+
+
+@fused
+def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """log(sum(exp(x))), without overflow. It is -inf over no elements."""
+    real = as_real(as_array(x))
+    wide, axes = widened(real), sorted_axes(real, axis)
+    peak = stop_gradient.apply((reduce.apply((wide,), ("max", axes, True, wide.dtype, True)),))
+    peak = where(isfinite(peak), peak, 0)
+    # The largest terms are counted apart, so that the others are not lost beside 1. They are all
+    # 1, but as terms they have a gradient.
+    terms, largest = exp(wide - peak), wide == peak
+    rest = sum(where(largest, 0, terms), axes, keepdims=keepdims)
+    ones = sum(where(largest, terms, 0), axes, keepdims=keepdims)
+    total = log1p(rest + (ones - 1)) + peak.reshape(rest.shape)
+    return astype(total, boosted(real.dtype), copy=False)
 
 
 def _locate(x: ArrayLike, kind: Extreme, axis: int | None, keepdims: bool) -> Array:
@@ -145,12 +204,12 @@ def _locate(x: ArrayLike, kind: Extreme, axis: int | None, keepdims: bool) -> Ar
 
 
 @fused
-def argmax(x: ArrayLike, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
+def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The int64 index of the first largest element, or of the first NaN."""
     return _locate(x, "max", axis, keepdims)
 
 
 @fused
-def argmin(x: ArrayLike, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
+def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The int64 index of the first smallest element, or of the first NaN."""
     return _locate(x, "min", axis, keepdims)

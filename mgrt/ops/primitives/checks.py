@@ -42,6 +42,11 @@ def refusal(wrong: Any, message: str) -> Any:
     return refuse.apply((wrong,), (message,))
 
 
+def refusing(x: Any, wrong: Any, message: str) -> Any:
+    """The numbers `x`, whose use raises GraphError where `wrong` is true."""
+    return x - refusal(wrong, message).astype(x.dtype)  # adding would lose the sign of a zero
+
+
 # in_range(indices; length): as int64, with negative ones counted from the end, or the run raises.
 
 

@@ -1,4 +1,4 @@
-"""The elementwise operators. Each is a promotion rule, a scalar body and a gradient, and is public.
+"""The elementwise operators. Each is a promotion rule, a scalar body and a gradient.
 
 A gradient takes that of the result (`g`), the operands, and the result (`y`).
 """
@@ -89,12 +89,17 @@ def _choice_vjp(g: Var, a: Var, b: Var, y: Var) -> Any:
 
 def _clamp_vjp(g: Var, x: Var, low: Var, high: Var, y: Var) -> Any:
     rest = where(x == y, 0, g)
-    return where(x == y, g, 0), where(high == y, 0, rest), where(high == y, rest, 0)
+    return where(x == y, g, 0), where((low == y) & (high != y), rest, 0), where(high == y, rest, 0)
 
 
 def _atan2_vjp(g: Var, a: Var, b: Var, y: Var) -> Any:
-    length = hypot(a, b)
+    length = where(hypot(a, b) == 0, 1, hypot(a, b))
     return g * (b / length) / length, -g * (a / length) / length
+
+
+def _logaddexp_vjp(g: Var, a: Var, b: Var, y: Var) -> Any:
+    lead = where(isinf(a) & (a == b), 0, a - b)  # equal infinities share it, as other ties do
+    return g * sigmoid(lead), g * sigmoid(-lead)
 
 
 # Arithmetic
@@ -140,7 +145,7 @@ fmod = binary(
     counting,
     arithmetic.fmod,
     "C's remainder, which has the sign of x1.",
-    vjp=lambda g, a, b, y: (g, -g * round((a - y) / b)),
+    vjp=lambda g, a, b, y: (g, -g * nearest((a - y) / b)),
 )
 pow = binary(
     "pow",
@@ -215,7 +220,7 @@ where: Elementwise = ternary(
 floor = _rounding("floor", scalar.floor, "x rounded down.")
 ceil = _rounding("ceil", scalar.ceil, "x rounded up.")
 trunc = _rounding("trunc", scalar.trunc, "x rounded towards zero.")
-round: Elementwise = _rounding(
+nearest: Elementwise = _rounding(
     "round", scalar.rint, "x rounded to the nearest integer, ties to even."
 )
 isnan = unary("isnan", classifying, parts.is_nan, "Whether x is NaN.")
@@ -304,7 +309,7 @@ logaddexp = binary(
     floating,
     logarithm.logaddexp,
     "log(exp(x1) + exp(x2)).",
-    vjp=lambda g, a, b, y: (g * sigmoid(a - b), g * sigmoid(b - a)),
+    vjp=_logaddexp_vjp,
 )
 asinh = _real("asinh", logarithm.asinh, "The inverse of sinh.", vjp=lambda g, x, y: g / hypot(x, 1))
 acosh = _real(

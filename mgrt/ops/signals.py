@@ -1,0 +1,83 @@
+"""Functions of a vector of samples."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from mgrt._core.errors import GraphError
+from mgrt._core.guards import size_max, size_min
+from mgrt.ops.arguments import (
+    Array,
+    ArrayLike,
+    at_least,
+    converted,
+    device_of,
+    fused,
+    promoted,
+    same_size,
+    surely_at_least,
+)
+from mgrt.ops.dtypes import as_real, astype, widened
+from mgrt.ops.manipulation import flip, reshape, take
+from mgrt.ops.padding import pad
+from mgrt.ops.primitives.contractions import Window, convolution
+from mgrt.ops.primitives.elementwise import isnan, maximum, minimum, where
+from mgrt.ops.sorting import searchsorted
+
+
+def _check_samples(*vectors: Array) -> None:
+    for x in vectors:
+        if x.ndim != 1 or not at_least(x.size, 1):
+            raise GraphError(f"expected a vector with an element, got the shape {x.shape}")
+
+
+@fused
+def convolve(
+    x1: ArrayLike, x2: ArrayLike, /, mode: Literal["full", "same", "valid"] = "full"
+) -> Array:
+    """The convolution of two vectors.
+
+    It is "full" wherever they overlap, "valid" where one lies within the other, and "same" in the
+    middle, as long as the longer.
+    """
+    signal, taps = promoted(x1, x2)
+    _check_samples(signal, taps)
+    if surely_at_least(taps.size, signal.size + 1):
+        signal, taps = taps, signal
+    shorter, longer = size_min(signal.size, taps.size), size_max(signal.size, taps.size)
+    parts = {
+        "full": (0, longer + shorter - 1),
+        "same": ((shorter - 1) // 2, longer),
+        "valid": (shorter - 1, longer - shorter + 1),
+    }
+    if mode not in parts:
+        raise GraphError(f"the mode must be 'full', 'same' or 'valid', got {mode!r}")
+    start, length = parts[mode]
+    padded = pad(signal, (taps.size - 1 - start, start + length - signal.size))
+    operands = tuple(reshape(x, (1, 1, x.size)) for x in (padded, flip(taps)))
+    return reshape(convolution.apply(operands, (Window((1,), (1,), (0,), (0,)), 1)), length)
+
+
+@fused
+def interp(
+    x: ArrayLike, xp: ArrayLike, fp: ArrayLike, /, left: ArrayLike = None, right: ArrayLike = None
+) -> Array:
+    """At `x`, the line through the values `fp` at the ascending points `xp`.
+
+    Beyond those it is `left` or `right`, by default the first or the last value.
+    """
+    given = [as_real(each) for each in promoted(x, xp, fp)]
+    at, points, values = map(widened, given)
+    _check_samples(points, values)
+    if not same_size(points.size, values.size):
+        raise GraphError(f"there are {points.size} points, but {values.size} values")
+    after = searchsorted(points, at, "right")
+    ends = maximum(after - 1, 0), minimum(after, points.size - 1)
+    (x0, x1), (y0, y1) = ([take(each, end) for end in ends] for each in (points, values))
+    level = (x0 == x1) | (y0 == y1)
+    line = y0 + (y1 - y0) / where(level, 1, x1 - x0) * where(level, 0, at - x0)
+    result = where(isnan(at), at, where(level | (at == x0), y0, line))
+    for outside, value in ((at < points[0], left), (at > points[-1], right)):
+        if value is not None:
+            result = where(outside, converted(value, result.dtype, device_of(at)), result)
+    return astype(result, given[0].dtype)

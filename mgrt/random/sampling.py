@@ -1,0 +1,72 @@
+"""Choosing among `count` items, as their int64 indices."""
+
+from __future__ import annotations
+
+import math
+
+from mgrt._core.errors import GraphError
+from mgrt._core.guards import as_size, size_max, size_min
+from mgrt.ops import (
+    argsort,
+    astype,
+    cumulative_sum,
+    finfo,
+    log,
+    reshape,
+    searchsorted,
+    top_k,
+)
+from mgrt.ops.arguments import (
+    Array,
+    ArrayLike,
+    Length,
+    ShapeLike,
+    as_array,
+    at_least,
+    fused,
+    same_shape,
+)
+from mgrt.ops.dtypes import as_real, float64, int64
+from mgrt.ops.primitives.checks import refusing
+from mgrt.ops.primitives.elementwise import where
+from mgrt.random import draws
+from mgrt.random.streams import fresh_words, outline_of_draw
+
+
+@fused
+def permutation(state: Array, count: Length) -> Array:
+    return argsort(fresh_words(state, outline_of_draw(state, count))[0])
+
+
+@fused
+def indices(
+    state: Array, count: Length, size: ShapeLike | None, p: ArrayLike, replace: bool
+) -> Array:
+    count, shaped = as_size(count), outline_of_draw(state, size)
+    if not at_least(count, size_min(shaped.size, 1) if replace else shaped.size):
+        how = "" if replace else " without replacement"
+        raise GraphError(f"cannot choose {shaped.size} of {count} items{how}")
+    if replace and p is None:
+        return draws.integers(state, shaped.shape, 0, size_max(count, 1), int64, False)
+    if replace:
+        totals = cumulative_sum(_probabilities(p, count))
+        # The last is left out, so that not even refused probabilities give an index beyond it.
+        shares = draws.random(state, shaped.shape, float64)
+        return searchsorted(totals[:-1] / totals[-1], shares, "right")
+    keys = fresh_words(state, outline_of_draw(state, count))[0]
+    if p is not None:  # Efraimidis and Spirakis: the first to end of exponential waits
+        chances = _probabilities(p, count)
+        too_few = (chances > 0).sum() < shaped.size
+        chances = refusing(chances, too_few, "too few of the probabilities are above zero")
+        keys = where(chances > 0, chances / abs(log(draws.tail(keys, float64))), 0)
+    return reshape(top_k(keys, shaped.size).indices, shaped.shape)
+
+
+def _probabilities(p: ArrayLike, count: Length) -> Array:
+    given = as_real(as_array(p))
+    if not same_shape(given.shape, (count,)):
+        raise GraphError(f"expected {count} probabilities, got the shape {given.shape}")
+    chances = astype(given, float64)
+    right = (chances >= 0).all() & (abs(chances.sum() - 1) <= math.sqrt(finfo(given).eps))
+    checked: Array = refusing(chances, ~right, "probabilities must sum to 1, and none be negative")
+    return checked
