@@ -115,6 +115,8 @@ BROADCASTS = {
     "broadcast_to": lambda xp, a, b, x: xp.broadcast_to(a, (2, 4)) + 1,
     "broadcast_arrays": lambda xp, a, b, x: xp.stack(xp.broadcast_arrays(a, b)),
     "assignment": assigned,
+    "einsum": lambda xp, a, b, x: xp.einsum("i,ij->j", a, b[:, None] + x),
+    "einsum of three": lambda xp, a, b, x: xp.einsum("i,i,j->i", a, x, b),
 }
 # The positive and the negative elements: every pair of counts that matters.
 SIGNED = [[1, 2, 3, 4], [5, 0, 0, 0], [2, -1, -2, -3], [1, 2, 3, -4], [1, 2, -3, -4], [3, -2, 0, 0]]
@@ -134,6 +136,13 @@ def test_a_dynamic_size_broadcasts_exactly_when_it_does_in_numpy(name, device):
                 compiled(x)
         else:
             np.testing.assert_array_equal(compiled(x), expected, strict=True)
+
+
+def test_a_predicate_may_have_a_dynamic_size_of_one():
+    function = mgrt.compile(lambda x: mgrt.cond(x[x > 0] > 1, lambda: x, lambda: -x))
+    assert [function(np.float32([first, -1]))[1] for first in (2, 1)] == [-1, 1]
+    with pytest.raises(mgrt.GraphError, match="needs"):
+        function(np.float32([1, 1]))
 
 
 @pytest.mark.parametrize("times", [mgrt.multiply, mgrt.matmul])

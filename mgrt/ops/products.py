@@ -9,7 +9,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from mgrt._core.errors import GraphError
-from mgrt._core.guards import Size
+from mgrt._core.guards import Size, as_dim
 from mgrt._core.sizes import substitute
 from mgrt.ops import statistics
 from mgrt.ops.arguments import (
@@ -26,7 +26,16 @@ from mgrt.ops.arguments import (
 )
 from mgrt.ops.creation import arange
 from mgrt.ops.dtypes import astype, boosted, widened
-from mgrt.ops.manipulation import expand_dims, moveaxis, permute_dims, reshape, squeeze, take
+from mgrt.ops.manipulation import (
+    broadcast_shapes,
+    broadcast_to,
+    expand_dims,
+    moveaxis,
+    permute_dims,
+    reshape,
+    squeeze,
+    take,
+)
 from mgrt.ops.primitives import contractions
 
 _UNKNOWN_SIZE = 64  # stands for a run-time size in the choice of an order of contractions
@@ -186,19 +195,28 @@ def _diagonal(term: _Term) -> _Term:
 
 
 def _without_broadcasts(terms: list[_Term]) -> list[_Term]:
-    """The terms without the axes of size 1 that stretch to those of others."""
+    """The terms with one size for each label. An axis of size 1 goes where others are longer."""
     sizes: dict[Any, Length] = {}
     for x, labels in terms:
         for label, size, dim in zip(labels, x.shape, x.dims, strict=True):
-            if dim != 1 and not same_size(sizes.setdefault(label, size), size):
-                raise GraphError(f"the axes {label!r} have the sizes {sizes[label]} and {size}")
+            if dim != 1:
+                sizes[label] = _common_size(label, sizes.get(label, size), size)
     squeezed = []
     for x, labels in terms:
         ones = [axis for axis, label in enumerate(labels) if x.dims[axis] == 1 and label in sizes]
-        squeezed.append(
-            _Term(squeeze(x, ones), tuple(k for i, k in enumerate(labels) if i not in ones))
-        )
+        kept = tuple(label for axis, label in enumerate(labels) if axis not in ones)
+        # A size that depends on the data may yet turn out to be 1.
+        x, shape = squeeze(x, ones), [sizes.get(label, 1) for label in kept]
+        fits = x.dims == tuple(map(as_dim, shape))
+        squeezed.append(_Term(x if fits else broadcast_to(x, shape), kept))
     return squeezed
+
+
+def _common_size(label: Any, first: Length, second: Length) -> Length:
+    try:
+        return broadcast_shapes((first,), (second,))[0]
+    except GraphError:
+        raise GraphError(f"the axes {label!r} have the sizes {first} and {second}") from None
 
 
 def _summed(term: _Term, needed: set[Any]) -> _Term:

@@ -19,7 +19,7 @@ from mgrt._core.sizes import Expr, substitute, symbols_of
 from mgrt._core.trees import flatten, unflatten
 from mgrt._core.var import Var, as_var, graph_of
 from mgrt.kernel import Dim, Index
-from mgrt.ops.arguments import ArrayLike, as_array, copied, type_of
+from mgrt.ops.arguments import ArrayLike, as_array, copied, same_size, type_of
 from mgrt.ops.manipulation import reshape
 from mgrt.ops.primitives import control
 from mgrt.ops.primitives.movement import fail
@@ -110,7 +110,7 @@ def _bisect(
 
 def check_single(x: Any, role: str) -> None:
     """Raises unless `x` is a number or has one element."""
-    if any(dim != 1 for dim in getattr(x, "dims", None) or getattr(x, "shape", ())):
+    if not all(same_size(length, 1) for length in getattr(x, "shape", ())):
         raise GraphError(located(f"{role} must be one element, got {x.shape}"))
 
 
