@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from queues import settle
 from random_programs import random_program
 
 import mgrt
@@ -213,3 +214,39 @@ def test_only_the_weights_of_products_lose_their_denormals():
     summed = mgrt.compile(lambda x: mgrt.sum(x * tiny, axis=0))(x)
     np.testing.assert_allclose(summed, (x * tiny).sum(axis=0), rtol=1e-6)
     assert not mgrt.compile(lambda x: x @ tiny)(x).any()
+
+
+@pytest.mark.parametrize("kinds", [("u1", "i1"), ("i1", "i1")])
+def test_a_product_of_constant_bytes_is_folded_in_int32(kinds):
+    left, right = (np.full((3, 3), 100, kind) for kind in kinds)
+    function = mgrt.compile(
+        lambda x: x + mgrt.astype(left, mgrt.int32) @ mgrt.astype(right, mgrt.int32)
+    )
+    assert function(np.zeros((), np.int32)).tolist() == [[30_000] * 3] * 3
+
+
+def test_only_the_end_of_a_folded_chain_is_kept_and_variants_share_it():
+    codes, scales = rng.integers(-9, 9, (512, 256), np.int8), floats(256)
+
+    @mgrt.compile
+    def shifted(x):
+        centred = mgrt.astype(codes, mgrt.int32) - 3
+        return x[:, None, None] + (centred.T.astype(mgrt.float32).T * scales).T
+
+    before = sum(settle())
+    for count in (2, 3):
+        expected = np.ones((count, 1, 1)) + ((codes - 3) * scales).T
+        np.testing.assert_allclose(shifted(np.ones(count, np.float32)), expected, atol=1e-5)
+        assert sum(settle()) - before < (1 + 4.5) * codes.size
+
+
+def test_a_bad_index_in_a_folded_chain_is_raised_by_the_run_that_reaches_it():
+    table, indices = floats(8), np.full(2000, 8)
+
+    def lookup():
+        return mgrt.sum(mgrt.take(mgrt.asarray(table), mgrt.asarray(indices) * 1) * 2)
+
+    function = mgrt.compile(lambda x: mgrt.cond(x > 0, lookup, lambda: x))
+    assert function(np.float32(-1)) == -1
+    with pytest.raises(IndexError, match="index 8"):
+        function(np.float32(1))

@@ -20,9 +20,13 @@ from mgrt.ops.primitives.views import reshape, strided_slice
 
 def multiply_bytes(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:
     """A product widens its operands as it loads them, so it reads bytes in place of their casts."""
-    if node.primitive in (matmul, convolution) and node.dtype == scalar.INT32:
+    if is_integer_product(node):
         node.inputs = [x.inputs[0] if _widens_bytes(x) else x for x in node.inputs]
     yield from ()
+
+
+def is_integer_product(node: Node) -> bool:
+    return node.primitive in (matmul, convolution) and node.dtype == scalar.INT32
 
 
 def _widens_bytes(node: Node) -> bool:
