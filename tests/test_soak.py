@@ -203,6 +203,19 @@ def test_a_short_soak():
 
 
 @pytest.mark.full
+def test_recompiling_leaves_nothing_behind():
+    def heap_after(count):
+        for _ in range(count):
+            mgrt.compile(layer)(floats(5, 24))
+        settle()
+        return heap_bytes()
+
+    # A linker, of about 400 KB with its leavings, comes and goes with every 32 programs.
+    before = heap_after(32)
+    assert heap_after(320) - before < 1_000_000
+
+
+@pytest.mark.full
 def test_ten_minutes():
     before = bytes_left()
     everywhere = [Shared(name) for name in ("cpu", "cpu0", "cpu0:1", "multithread2", *GPUS)]
@@ -211,7 +224,8 @@ def test_ten_minutes():
         rounds.append(soak(everywhere, seed, seconds=30))
         print(seed, *rounds[-1], mgrt.counters(), flush=True)
     _, live, heap = zip(*rounds, strict=True)
-    # The first half compiles the variants and fills the caches.
+    # The first half compiles the variants. The heap then rises and falls by a few megabytes, as the
+    # caches of plans and recipes fill with new shapes and are emptied.
     assert max(live[10:]) < max(live[:10]) + 100_000
     assert max(heap[15:]) < max(heap[:15]) + 10_000_000
     del everywhere
