@@ -6,7 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from bench.threads import limit_threads, usable_cpus
+from bench.options import add_threads, limit_threads
 
 
 def parse_options() -> argparse.Namespace:
@@ -16,7 +16,7 @@ def parse_options() -> argparse.Namespace:
         nargs="*",
         help="benchmarks, or the groups models, others, eager, small and large (default: all)",
     )
-    parser.add_argument("--threads", type=int, default=1, help="for every contestant (default: 1)")
+    add_threads(parser)
     parser.add_argument("--quick", action="store_true", help="fewer and shorter batches")
     parser.add_argument(
         "--peers",
@@ -25,10 +25,7 @@ def parse_options() -> argparse.Namespace:
         help="the peers to race, or none (default: all that are installed)",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
-    options = parser.parse_args()
-    if not 1 <= options.threads <= len(usable_cpus()):
-        parser.error(f"--threads must be from 1 to {len(usable_cpus())}")
-    return options
+    return parser.parse_args()
 
 
 def main() -> int:

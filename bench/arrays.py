@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from bench.threads import limit_threads
+from bench.options import add_thorough, add_threads, limit_threads, matching
 
 Shape = tuple[int, ...]
 MODES = ("eager", "compiled")
@@ -120,9 +120,9 @@ def _contestant(name: str, case: Case, arrays: list[Any]) -> Any:
 
         return Contestant(partial(case.function, torch), tuple(map(torch.from_numpy, arrays)))
     if name == "jax":
-        import jax
+        from bench.peers import jax_on_cpu
 
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        jax = jax_on_cpu()
         jax.config.update("jax_enable_x64", True)
         jitted = jax.jit(partial(case.function, jax.numpy))
         given = tuple(map(jax.numpy.asarray, arrays))
@@ -154,8 +154,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.arrays", description=__doc__)
     parser.add_argument("names", nargs="*", help="run only the rows with one of these in its name")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--thorough", action="store_true", help="take medians of many batches")
+    add_threads(parser)
+    add_thorough(parser)
     options = parser.parse_args()
     limit_threads(options.threads)
 
@@ -167,14 +167,11 @@ def main() -> None:
     brief = Schedule(turns=2, batches=4, batch_time=0.003, pause=0.15 * (options.threads > 1))
     table = new_table("", *MODES, *options.peers, *(f"ratio, {mode}" for mode in MODES))
     rows = []
-    for case in CASES:
-        if any(name in case.label for name in options.names or [""]):
-            seconds = measure(case, options.peers, THOROUGH if options.thorough else brief)
-            rows.append([min(map(seconds.get, options.peers)) / seconds[mode] for mode in MODES])
-            ratios = (f"{ratio:.2f}x" for ratio in rows[-1])
-            table.add_row(case.label, *map(format_time, seconds.values()), *ratios)
-    if not rows:
-        parser.error("no row has such a name")
+    for case in matching(CASES, options.names, lambda case: case.label):
+        seconds = measure(case, options.peers, THOROUGH if options.thorough else brief)
+        rows.append([min(map(seconds.get, options.peers)) / seconds[mode] for mode in MODES])
+        ratios = (f"{ratio:.2f}x" for ratio in rows[-1])
+        table.add_row(case.label, *map(format_time, seconds.values()), *ratios)
     for label, summary in (("geometric mean", statistics.geometric_mean), ("worst", min)):
         figures = (f"{summary(column):.2f}x" for column in zip(*rows, strict=True))
         table.add_row(label, *[""] * (len(MODES) + len(options.peers)), *figures, style="bold")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 from rich.console import Console
 
 import mgrt
+from bench.options import add_thorough
+from bench.peers import jax_on_cpu
 from mgrt.cli.comparison import OURS, compare
 from mgrt.cli.tables import comparison_table
 from mgrt.cli.timing import QUICK, THOROUGH, Contestant
@@ -63,12 +66,9 @@ def branching(xp: ModuleType, flow: ModuleType) -> Callable[[Any], Any]:
 
 
 def _jax(program: Program, argument: np.ndarray) -> dict[str, Contestant]:
-    try:
-        import jax
-    except ImportError:
+    if not find_spec("jax"):
         return {}
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    jax.config.update("jax_platforms", "cpu")
+    jax = jax_on_cpu()
     function = jax.jit(program(jax.numpy, jax.lax))
     arguments = (jax.numpy.asarray(argument),)
     return {"JAX": Contestant(lambda x: jax.block_until_ready(function(x)), arguments)}
@@ -76,7 +76,7 @@ def _jax(program: Program, argument: np.ndarray) -> dict[str, Contestant]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.control", description=__doc__)
-    parser.add_argument("--thorough", action="store_true", help="more and longer batches")
+    add_thorough(parser)
     schedule = THOROUGH if parser.parse_args().thorough else QUICK
     races = [
         ("scan, tanh cell of 16", elman(16), _floats(STEPS, 16)),

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.text import Text
 
 import mgrt
+from bench.options import matching
 from mgrt.cli.tables import format_time, new_table
 
 UNROLLED = 20  # copies of a statement in the timed loop, which hide the loop's own cost
@@ -84,12 +85,11 @@ def main() -> None:
     options = parser.parse_args()
     table = new_table("16 elements", "mgrt", "NumPy", "NumPy / mgrt")
     ratios = {}
-    for statement in STATEMENTS:
-        if any(part in statement for part in options.parts or [""]):
-            ours, theirs = measure(statement, options.turns)
-            ratios[statement] = ratio = theirs / ours
-            marked = Text(f"{ratio:.2f}x", "red" if ratio < TARGET else "")
-            table.add_row(Text(statement), format_time(ours), format_time(theirs), marked)
+    for statement in matching(STATEMENTS, options.parts):
+        ours, theirs = measure(statement, options.turns)
+        ratios[statement] = ratio = theirs / ours
+        marked = Text(f"{ratio:.2f}x", "red" if ratio < TARGET else "")
+        table.add_row(Text(statement), format_time(ours), format_time(theirs), marked)
     Console().print(table)
     worst = min(ratios, key=ratios.__getitem__)
     print(f"Geometric mean: {statistics.geometric_mean(ratios.values()):.2f}x.", end=" ")

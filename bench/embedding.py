@@ -17,9 +17,10 @@ from rich.console import Console
 
 import mgrt
 from bench.onnx_namespace import export
-from bench.peers import onnxruntime_session
+from bench.options import add_thorough
 from mgrt.api import BoundRun
 from mgrt.cli.comparison import OURS, compare
+from mgrt.cli.peers import onnxruntime_session
 from mgrt.cli.programs import ArrayProgram
 from mgrt.cli.tables import comparison_table, format_time
 from mgrt.cli.timing import QUICK, THOROUGH, Contestant, Schedule, race
@@ -53,7 +54,7 @@ def _in_onnxruntime(layers: list[np.ndarray]) -> Callable[[np.ndarray], float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.embedding", description=__doc__)
-    parser.add_argument("--thorough", action="store_true", help="more and longer batches")
+    add_thorough(parser)
     schedule = THOROUGH if parser.parse_args().thorough else QUICK
     try:
         from cartpole import learner, simulator

@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from bench.threads import limit_threads
+from bench.options import add_thorough, add_threads, limit_threads, matching
 
 if TYPE_CHECKING:  # NumPy must not load before `limit_threads`
     from bench.function_cases import Case, Function
@@ -22,7 +22,7 @@ def measure(case: Case, inputs: dict[str, Any], torch: Any, schedule: Schedule) 
     import numpy as np
 
     import mgrt
-    from mgrt.cli.comparison import OURS, TOLERANCE, relative_error
+    from mgrt.cli.comparison import checked_error
     from mgrt.cli.timing import Contestant, race
 
     def contestant(function: Function, convert: Function) -> Contestant:
@@ -38,9 +38,9 @@ def measure(case: Case, inputs: dict[str, Any], torch: Any, schedule: Schedule) 
     if case.compiles:
         contestants["compiled"] = contestant(mgrt.compile(ours), np.asarray)
     if case.comparable:
-        expected, *answers = (each.function(*each.arguments) for each in contestants.values())
-        if not all(relative_error(answer, expected) < TOLERANCE for answer in answers):
-            raise mgrt.Error(f"{case.name}: the answer of {OURS} is not NumPy's")
+        expected = contestants["NumPy"].answer()
+        for mode in contestants.keys() & MODES:
+            checked_error(f"{case.name}: the {mode} answer", contestants[mode].answer(), expected)
     if torch is not None:
         in_torch = partial(case.in_torch or case.function, torch)
         contestants["PyTorch"] = contestant(in_torch, torch.from_numpy)
@@ -51,9 +51,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.functions", description=__doc__)
     parser.add_argument("names", nargs="*", help="run only the cases with one of these in its name")
     parser.add_argument("--sizes", type=int, nargs="+", choices=SIZES, default=SIZES)
-    parser.add_argument("--threads", type=int, default=1)
+    add_threads(parser)
     parser.add_argument("--pytorch", action="store_true", help="time PyTorch too")
-    parser.add_argument("--thorough", action="store_true", help="take medians of many batches")
+    add_thorough(parser)
     options = parser.parse_args()
     limit_threads(options.threads)
 
@@ -68,7 +68,7 @@ def main() -> None:
     torch = import_module("torch") if options.pytorch else None
     if torch is not None:
         torch.set_num_threads(options.threads)
-    cases = [case for case in CASES if any(name in case.name for name in options.names or [""])]
+    cases = matching(CASES, options.names, lambda case: case.name)
     timed = (*MODES, "NumPy", *["PyTorch"] * options.pytorch)
     for size in options.sizes:
         inputs = make_inputs(size)

@@ -14,8 +14,10 @@ from rich.console import Console
 
 import mgrt
 from bench.models import BENCHMARKS, OTHER_MODELS, ModelBenchmark, UnavailableError
-from bench.peers import PEERS, Peer, onnxruntime_model
+from bench.peers import PEERS, Peer
 from mgrt.cli.comparison import OURS, Comparison, compare
+from mgrt.cli.outputs import check_writable
+from mgrt.cli.peers import onnxruntime_model
 from mgrt.cli.programs import PROGRAMS, ArrayProgram
 from mgrt.cli.tables import comparison_table, format_time, mean_ratio
 from mgrt.cli.timing import QUICK, THOROUGH, Contestant, Schedule
@@ -38,6 +40,11 @@ def group_of(benchmark: Benchmark) -> str:
 def run(options: argparse.Namespace) -> int:
     """Returns the exit code: 1 if any benchmark failed."""
     benchmarks, peers = _choose_benchmarks(options.names), _choose_peers(options.peers)
+    if options.json:
+        try:
+            check_writable(options.json)
+        except mgrt.Error as error:
+            sys.exit(str(error))
     schedule = QUICK if options.quick else THOROUGH
     groups: dict[str, list[Comparison]] = {}
     failures = {}
@@ -93,7 +100,7 @@ def _compare(
         for name, peer in peers.items():
             if peer.program and (peer.eager or not benchmark.eager):
                 contestants[name] = peer.program(benchmark, threads)
-    return compare(benchmark.name, contestants, reference.function(*reference.arguments), schedule)
+    return compare(benchmark.name, contestants, reference.answer(), schedule)
 
 
 def _report(groups: Mapping[str, list[Comparison]], peers: Mapping[str, Peer]) -> dict[str, object]:

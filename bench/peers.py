@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from bench.models import Inputs
 from bench.onnx_namespace import export
+from mgrt.cli.peers import onnxruntime_model
 from mgrt.cli.programs import ArrayProgram
 from mgrt.cli.timing import Contestant
 
@@ -19,21 +20,6 @@ class Peer(NamedTuple):
     model: Callable[[Path, Inputs, int], Contestant] | None = None
     program: Callable[[ArrayProgram, int], Contestant] | None = None
     eager: bool = False
-
-
-def onnxruntime_session(model: Path | bytes, threads: int) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-    options.log_severity_level = 3
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-
-def onnxruntime_model(model: Path | bytes, inputs: Inputs, threads: int) -> Contestant:
-    session = onnxruntime_session(model, threads)
-    feed = {port.name: array for port, array in zip(session.get_inputs(), inputs, strict=True)}
-    return Contestant(session.run, ([port.name for port in session.get_outputs()], feed))
 
 
 def onnxruntime_program(program: ArrayProgram, threads: int) -> Contestant:
@@ -83,12 +69,17 @@ def torch_compiled_program(program: ArrayProgram, threads: int) -> Contestant:
     return Contestant(compiled, eager.arguments)
 
 
-def jax_program(program: ArrayProgram, threads: int) -> Contestant:
+def jax_on_cpu() -> Any:
+    """The module, set so that a call runs on the caller's thread, with no hand-over to pay for."""
     import jax
 
-    # A call then runs on the caller's thread, with no hand-over to pay for.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     jax.config.update("jax_platforms", "cpu")
+    return jax
+
+
+def jax_program(program: ArrayProgram, threads: int) -> Contestant:
+    jax = jax_on_cpu()
     function = jax.jit(program.function(jax.numpy, jax.numpy.asarray))
     several = isinstance(function(*program.inputs()), tuple)
 

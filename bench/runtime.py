@@ -12,6 +12,7 @@ import numpy as np
 from rich.console import Console
 
 import mgrt
+from bench.options import add_thorough, add_threads
 from mgrt.cli.comparison import OURS, Comparison, compare
 from mgrt.cli.tables import comparison_table
 from mgrt.cli.timing import QUICK, THOROUGH, Contestant, Schedule, race
@@ -129,8 +130,8 @@ def _torch_for(node: mgrt.CompNode, threads: int) -> ModuleType | None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.runtime", description=__doc__)
     parser.add_argument("--device", default="cpu", help="a comp node (default: cpu)")
-    parser.add_argument("--threads", type=int, default=1, help="for every contestant (default: 1)")
-    parser.add_argument("--thorough", action="store_true", help="more and longer batches")
+    add_threads(parser)
+    add_thorough(parser)
     options = parser.parse_args()
     mgrt.env.max_threads = options.threads
     node = mgrt.CompNode(options.device)

@@ -15,8 +15,9 @@ from rich.console import Console
 
 import mgrt
 from bench.models import BENCHMARKS, OnHub, tokens
-from bench.peers import onnxruntime_model, onnxruntime_session, openvino_model
+from bench.peers import openvino_model
 from mgrt.cli.comparison import OURS
+from mgrt.cli.peers import onnxruntime_model, onnxruntime_session
 from mgrt.cli.timing import THOROUGH, Contestant, race
 
 MINILM = next(each for each in BENCHMARKS if each.name == "minilm-16")

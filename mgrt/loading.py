@@ -27,14 +27,16 @@ def load(
     The first call compiles it. `shapes` pins the shapes of inputs, by name. `trainable` makes an
     ONNX model's weights live state. A model that cannot be read is a `ModelError`.
     """
-    content = _saved_content(source)
-    if content is None:
+    if not is_saved(source):
         from mgrt import onnx
 
         return onnx.load(source, device=device, shapes=shapes, trainable=trainable, **graph_options)
     from mgrt.transforms.files.restoring import restore
 
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the saved executable"
+    if isinstance(source, str | os.PathLike):
+        name, content = os.fspath(source), Path(source).read_bytes()
+    else:
+        name, content = "the saved executable", bytes(source)
     executable = restore(content, device, shapes, graph_options, name)
     if trainable and not executable.state:
         raise GraphError(
@@ -44,18 +46,13 @@ def load(
     return executable
 
 
-def _saved_content(source: Any) -> bytes | None:
+def is_saved(source: Any) -> bool:
+    """Whether it starts as safetensors do: with a 64-bit length under 2**32, and then JSON."""
+    start = b""
     if isinstance(source, bytes | bytearray | memoryview):
-        return bytes(source) if _is_safetensors(bytes(source[:_SIGNATURE_BYTES])) else None
+        start = bytes(source[:_SIGNATURE_BYTES])
     # What is not a regular file might be read only once.
-    if isinstance(source, str | os.PathLike) and Path(source).is_file():
+    elif isinstance(source, str | os.PathLike) and Path(source).is_file():
         with open(source, "rb") as file:
-            if _is_safetensors(file.read(_SIGNATURE_BYTES)):
-                file.seek(0)
-                return file.read()
-    return None
-
-
-def _is_safetensors(start: bytes) -> bool:
-    """It starts with a 64-bit length, whose four high bytes are zero, and then JSON."""
+            start = file.read(_SIGNATURE_BYTES)
     return start[4:] == b"\0\0\0\0{"

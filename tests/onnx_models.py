@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from bench.peers import onnxruntime_model
+import bench  # noqa: F401  (it turns ONNX Runtime's telemetry off)
+from mgrt.cli.peers import onnxruntime_model
 
 
 def parse(text, opset=18, **weights):
@@ -21,8 +22,7 @@ def floats(*shape, seed=0):
 
 
 def run_reference(model, *inputs):
-    session = onnxruntime_model(model.SerializeToString(), inputs, threads=1)
-    return session.function(*session.arguments)
+    return onnxruntime_model(model.SerializeToString(), inputs, threads=1).answer()
 
 
 def assert_same(results, expected, rtol=1e-4, atol=1e-5):

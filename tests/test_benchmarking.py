@@ -64,6 +64,7 @@ def test_bad_requests_are_explained(words, message, capsys):
 @pytest.mark.full
 def test_the_command_races_and_plots(tmp_path, capsys):
     pytest.importorskip("matplotlib")
+    assert main(["bench", "exp", "--shape", "64", "--plot", str(tmp_path / "plot.txt")]) == 1
     assert main(["bench", "exp", "--shape", "64", "--plot", str(tmp_path / "plot.svg")]) == 0
     assert "NumPy" in capsys.readouterr().out and "NumPy" in (tmp_path / "plot.svg").read_text()
     assert min(peaks(mgrt.CompNode("cpu"), 1)) > 0

@@ -1,6 +1,7 @@
 """The `mgrt` command, and the harness in bench/ that builds on it."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -34,6 +35,7 @@ def folder(tmp_path, monkeypatch):
     gather = parse("(int64 i) => (float y) {y = Gather(w, i)}", w=floats(3))
     onnx.save(gather, tmp_path / "gather.onnx")
     mgrt.compile(mgrt.negative).executable(1).save(tmp_path / "numbers.safetensors")
+    onnx.save(parse("(float[n] x) => (y) {y = RandomNormalLike(x)}"), tmp_path / "random.onnx")
     (tmp_path / "empty.onnx").touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "100")
@@ -73,7 +75,17 @@ def test_run_prints_and_saves_the_outputs(folder, capsys, device, words):
         ("bench tanh --shape 3 --dtype float7", "--dtype must be one of"),
         ("bench tanh --shape 3 --shape 3", "tanh does not take these"),
         ("bench sum --shape 3 --set axes=0", "sum does not take these"),
-        ("bench lstm-cel", "neither a file nor one of"),
+        ("bench lstm-cel", "is not a file, a function of mgrt"),
+        ("run m.onnx 1,2 2 b.npy", "neither a file nor a literal"),
+        ("run gather.onnx 0.5", "cannot hold 0.5"),
+        ("run m.onnx x.npy 2 b.npy -o b.npy", "-o takes a folder"),
+        ("plan m.onnx -o m.onnx", "would destroy a file that the command reads"),
+        ("bench m.onnx x=x.npy --json ./x.npy", "would destroy a file that the command reads"),
+        ("plan m.onnx -o .", "is a folder"),
+        ("bench m.onnx --json absent/out.json", "there is no folder absent"),
+        ("plan m.onnx --shape 99999999999999999999", "no array can have the shape"),
+        ("bench result_type --shape 3", "computes no array"),
+        ("bench random.onnx --shape 99", "--alone times it unchecked"),
     ],
 )
 def test_an_error_is_one_line(folder, capsys, words, message):
@@ -81,6 +93,38 @@ def test_an_error_is_one_line(folder, capsys, words, message):
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("mgrt: error: ")
     assert message in line
+
+
+def test_an_input_may_be_a_literal(folder):
+    text = "(float[n] x, bool c, float k) => (float[n] y) {y = Where(c, x, k)}"
+    onnx.save(parse(text), "where.onnx")
+    for condition, expected in [("true", [1, -2.5]), ("false", [-np.inf] * 2)]:
+        assert main(["run", "where.onnx", "[1,-2.5]", condition, "k=-inf", "-o", "."]) == 0
+        assert np.load("y.npy").tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "written"),
+    [("run m.onnx /dev/stdin 2 b.npy -o out", "out/____sum__0.npy"), ("plan m.onnx", "plan.json")],
+)
+def test_a_reader_that_has_gone_costs_no_file_and_no_message(folder, words, written):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as closed:
+        done = subprocess.run(
+            [sys.executable, "-m", "mgrt", *words.split()],
+            input=(folder / "x.npy").read_bytes(),
+            stdout=closed,
+            stderr=subprocess.PIPE,
+        )
+    assert done.stderr == b""
+    assert (folder / written).exists()
+
+
+def test_the_bare_command_lists_what_it_can_do(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([])
+    assert "Run a model once" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", [ValueError, TypeError, IndexError])
@@ -121,6 +165,12 @@ def test_bench_times_a_model_on_made_up_inputs(folder, capsys):
     assert all(text in output for text in ("x (5,)", "b (5,)", "warm call"))
 
 
+def test_bench_says_why_onnx_runtime_is_left_out(folder, capsys):
+    onnx.save(parse("(uint64[3] x) => (uint64[3] y) {y = Relu(x)}"), "unusual.onnx")
+    assert main(["bench", "unusual.onnx"]) == 0
+    assert "ONNX Runtime is left out" in capsys.readouterr().out
+
+
 def test_a_pool_counts_one_operation_a_tap():
     x = np.ones((1, 2, 6, 6), np.float32)
     executable = mgrt.compile(lambda x: mgrt.nn.max_pool(x, 3)).executable(x)
@@ -138,7 +188,7 @@ def test_a_program_means_the_same_in_every_namespace(program):
     contestants = [program.in_numpy(), program.in_mgrt("cpu")]
     if not program.eager:
         contestants.append(onnxruntime_program(program, threads=1))
-    expected, *others = (each.function(*each.arguments) for each in contestants)
+    expected, *others = (each.answer() for each in contestants)
     assert all(relative_error(results, expected) < TOLERANCE for results in others)
 
 

@@ -11,8 +11,8 @@ import pytest
 
 import mgrt
 from bench.models import BENCHMARKS, OTHER_MODELS, UnavailableError
-from bench.peers import onnxruntime_session
 from mgrt.cli.comparison import TOLERANCE, relative_error
+from mgrt.cli.peers import onnxruntime_session
 
 MODELS = {benchmark.name: benchmark for benchmark in BENCHMARKS}
 OTHERS = {benchmark.name: benchmark for benchmark in OTHER_MODELS}

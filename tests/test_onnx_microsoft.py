@@ -6,8 +6,8 @@ import pytest
 from onnx_models import assert_same, floats, parse, run_reference
 
 import mgrt
-from bench.peers import onnxruntime_session
 from mgrt.cli.comparison import relative_error
+from mgrt.cli.peers import onnxruntime_session
 from mgrt.onnx.attributes import attribute_type
 from mgrt.onnx.registry import converters_of
 

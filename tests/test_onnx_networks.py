@@ -10,8 +10,8 @@ from onnx_models import floats
 
 import mgrt
 from bench.models import OnHub, UnavailableError, tokens
-from bench.peers import onnxruntime_session
 from mgrt.cli.comparison import TOLERANCE, relative_error
+from mgrt.cli.peers import onnxruntime_session
 
 pytestmark = pytest.mark.full
 

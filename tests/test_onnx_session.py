@@ -15,8 +15,8 @@ from onnx_models import assert_same, floats, parse
 from test_models import speech
 
 import mgrt
-from bench.peers import onnxruntime_session
 from mgrt import onnx as ort
+from mgrt.cli.peers import onnxruntime_session
 
 
 def two_outputs():

@@ -232,3 +232,12 @@ def test_only_the_secret_gets_in():
         for secret in ("wrong", None):
             with pytest.raises(mgrt.Error, match="same secret"):
                 barrier(timeout=10, secret=secret)
+
+
+def test_an_unknown_host_is_named(monkeypatch):
+    def fail(name):
+        raise socket.gaierror(socket.EAI_NONAME, "not known")
+
+    monkeypatch.setattr(socket, "gethostbyname", fail)
+    with pytest.raises(OSError, match="address for 'localhost': not known"):
+        dist.create_server("localhost")

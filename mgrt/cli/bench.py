@@ -5,18 +5,18 @@ from __future__ import annotations
 import argparse
 import json
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 
 from rich.console import Console
 
 import mgrt
 from mgrt.cli import subjects
-from mgrt.cli.comparison import OURS, compare
-from mgrt.cli.inputs import UsageError, add_inputs_argument
+from mgrt.cli.comparison import OURS, WrongAnswerError, compare
+from mgrt.cli.inputs import UsageError, add_inputs_argument, add_shape_argument
 from mgrt.cli.measuring import Measurement, benchmark
+from mgrt.cli.outputs import check_writable
 from mgrt.cli.programs import PROGRAMS, ArrayProgram
-from mgrt.cli.reports import plot, show
+from mgrt.cli.reports import check_plottable, plot, show
 from mgrt.cli.tables import comparison_table
 from mgrt.cli.timing import QUICK
 
@@ -27,14 +27,8 @@ _NOT_FOR_PROGRAMS = ("inputs", "shape", "dtype", "set", "sweep", "profile", "alo
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", nargs="?", help=f"an operator, a model, or one of {_NAMES}")
     add_inputs_argument(parser)
+    add_shape_argument(parser, "an input that is to be made up")
     add = parser.add_argument
-    add(
-        "--shape",
-        action="append",
-        default=[],
-        metavar="[NAME=]AxBxC",
-        help="the shape of an input that is to be made up; may be repeated",
-    )
     add("--dtype", help="of an operator's inputs; float32 by default")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="an operator's keyword")
     add("--sweep", metavar="A,B,C", help="the sizes that N stands for in the shapes")
@@ -63,29 +57,48 @@ def _measure(options: argparse.Namespace) -> None:
     elif subjects.find_operator(options.target) is not None:
         prepare = subjects.operator
     else:
-        raise UsageError(f"{options.target!r} is neither a file nor one of the operators, {_NAMES}")
+        raise UsageError(
+            f"{options.target!r} is not a file, a function of mgrt or mgrt.nn, or one of {_NAMES}"
+        )
+    inputs = [part for word in options.inputs for part in (word, word.partition("=")[2])]
+    for path in filter(None, (options.json, options.plot)):
+        check_writable(path, options.target, *inputs, *options.library)
     if options.plot:
-        import_module("matplotlib")  # now, rather than after the wait
+        check_plottable(options.plot)
     console, results = Console(), list[Measurement]()
     sweep = _swept(options.shape, options.sweep)
     for number, shapes in enumerate(sweep, 1):
         with console.status(f"timing {number} of {len(sweep)}", refresh_per_second=2):
-            subject = prepare(options, shapes)
-            result = benchmark(
-                subject.function,
-                *subject.arguments,
-                device=options.device,
-                name=subject.name,
-                expected=subject.expected,
-                peers=subject.peers,
-                profile=options.profile,
-            )
-        results.append(result)
-    show(console, results, _setting(options.device))
-    if options.json:
-        options.json.write_text(json.dumps([each.as_dict() for each in results], indent=2))
-    if options.plot:
-        plot(results, f"{options.target} on {_setting(options.device)}", options.plot)
+            results.append(_time(prepare(options, shapes), options))
+    try:
+        show(console, results, _setting(options.device))
+    finally:  # the files are wanted even if the table's reader has gone
+        if options.json:
+            options.json.write_text(json.dumps([each.as_dict() for each in results], indent=2))
+        if options.plot:
+            plot(results, f"{options.target} on {_setting(options.device)}", options.plot)
+
+
+def _time(subject: subjects.Subject, options: argparse.Namespace) -> Measurement:
+    try:
+        result = benchmark(
+            subject.function,
+            *subject.arguments,
+            device=options.device,
+            name=subject.name,
+            expected=subject.expected,
+            peers=subject.peers,
+            profile=options.profile,
+        )
+    except WrongAnswerError as error:
+        if subjects.ONNX_RUNTIME not in subject.peers:
+            raise
+        raise WrongAnswerError(
+            f"{error} against ONNX Runtime's. A model that draws random numbers, or is quantised, "
+            "may rightly differ: --alone times it unchecked"
+        ) from None
+    result.left_out |= subject.left_out
+    return result
 
 
 def _swept(shapes: list[str], sweep: str | None) -> list[list[str]]:
@@ -108,8 +121,7 @@ def _race_programs(programs: Sequence[ArrayProgram], device: str) -> None:
         with console.status(f"timing {program.name}", refresh_per_second=2):
             numpy = program.in_numpy()
             contestants = {OURS: program.in_mgrt(device), "NumPy": numpy}
-            expected = numpy.function(*numpy.arguments)
-            comparisons.append(compare(program.name, contestants, expected, QUICK))
+            comparisons.append(compare(program.name, contestants, numpy.answer(), QUICK))
     console.print(comparison_table("program", comparisons))
     console.print(f"Time a call on {_setting(device)}, in float32.", highlight=False)
     console.print("The ratio is NumPy's time over mgrt's; the error is relative to NumPy's answer.")

@@ -16,6 +16,10 @@ OURS = "mgrt"
 TOLERANCE = 1e-3
 
 
+class WrongAnswerError(Error):
+    """A contestant's answer is not the expected one."""
+
+
 class Comparison(NamedTuple):
     """One piece of work: each contestant's seconds a call, and the error in mgrt's answer."""
 
@@ -34,14 +38,19 @@ def compare(
     name: str, contestants: Mapping[str, Contestant], expected: Any, schedule: Schedule
 ) -> Comparison:
     """Races contestants, which must all give the expected answer."""
-    errors = {}
-    for label, contestant in contestants.items():
-        errors[label] = relative_error(contestant.function(*contestant.arguments), expected)
-        if not errors[label] < TOLERANCE:
-            raise Error(
-                f"{name}: the answer of {label} has a relative error of {errors[label]:.2g}"
-            )
+    errors = {
+        label: checked_error(f"{name}: the answer of {label}", each.answer(), expected)
+        for label, each in contestants.items()
+    }
     return Comparison(name, race(contestants, schedule), errors[OURS])
+
+
+def checked_error(label: str, answer: Any, expected: Any, tolerance: float = TOLERANCE) -> float:
+    """`relative_error`, which has to be under the tolerance."""
+    error = relative_error(answer, expected)
+    if not error < tolerance:
+        raise WrongAnswerError(f"{label} has a relative error of {error:.2g}")
+    return error
 
 
 def relative_error(results: Any, expected: Any) -> float:

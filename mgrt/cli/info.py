@@ -1,4 +1,4 @@
-"""Shows what mgrt has on this machine: its build, the GPUs, the settings and the sessions."""
+"""Show what mgrt has on this machine: its build, the GPUs, the settings and the sessions."""
 
 from __future__ import annotations
 
@@ -32,13 +32,17 @@ def execute(options: argparse.Namespace) -> None:
         console.print(table)
 
 
+def version() -> str:
+    return next((each.version for each in distributions(name="mgrt")), "(not installed)")
+
+
 def describe(node: CompNode) -> dict[str, Mapping[str, object]]:
     """The facts, by heading."""
     gpus = zip(cuda.device_names(), env.capabilities, strict=True)
     sessions = (session.device, session.engine)
     return {
         "mgrt": {
-            "version": next((each.version for each in distributions(name="mgrt")), None),
+            "version": version(),
             "debug_build": env.debug_build,
             "guard_pages": env.guard_pages,
             "python": platform.python_version(),

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
+import io
+import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
 
+from mgrt._core.call import convert
 from mgrt._core.dtypes import NAMES
 from mgrt._core.errors import Error
 from mgrt._core.executable import Executable, Port
+from mgrt._core.limits import MAX_BYTES, MAX_RANK
 from mgrt.loading import load
-
-Input = np.ndarray | int | float
 
 
 class UsageError(Error):
@@ -28,8 +30,23 @@ def add_inputs_argument(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         default=[],
         metavar="[NAME=]INPUT",
-        help="a .npy file or a number; those without a name fill the other inputs in order",
+        help="a .npy file, or a literal such as 2.5, true or [1,2]; "
+        "those without a name fill the other inputs in order",
     )
+
+
+def add_shape_argument(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="[NAME=]AxBxC",
+        help=f"the shape of {purpose}; may be repeated, and sizes that are left open are 1",
+    )
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="an .onnx file, or one from Executable.save")
 
 
 def load_model(path: str, device: str) -> Executable:
@@ -69,20 +86,27 @@ def describe(ports: Sequence[Port]) -> str:
     return ", ".join(described) or "none"
 
 
-def read_inputs(words: Sequence[str], ports: Sequence[Port]) -> dict[str, Input]:
+def read_inputs(words: Sequence[str], ports: Sequence[Port]) -> dict[str, np.ndarray]:
     """The inputs that the words give, which may not be all."""
-    return {name: _read(text) for name, text in assign(words, ports).items()}
+    texts = assign(words, ports)
+    return {port.name: _read(texts[port.name], port) for port in ports if port.name in texts}
 
 
-def _read(text: str) -> Input:
-    for number in (int, float):
-        with contextlib.suppress(ValueError):
-            return number(text)
-    with open(text, "rb") as file:
+def _read(text: str, port: Port) -> np.ndarray:
+    for parse in (json.loads, float):
         try:
-            array: np.ndarray = np.lib.format.read_array(file, allow_pickle=False)
-        except (ValueError, TokenError) as error:
-            raise UsageError(f"cannot read {text} as a .npy file: {error}") from None
+            literal = parse(text)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(literal, int | float | list):
+            return convert(literal, port)
+    if not Path(text).exists():
+        raise UsageError(f"{text!r} is neither a file nor a literal such as 2.5, true or [1,2]")
+    try:
+        # All at once, as NumPy cannot read from a pipe.
+        array = np.lib.format.read_array(io.BytesIO(Path(text).read_bytes()), allow_pickle=False)
+    except (ValueError, TokenError) as error:
+        raise UsageError(f"cannot read {text} as a .npy file: {error}") from None
     if array.dtype.name not in NAMES:
         raise UsageError(f"{text} holds {array.dtype}, which is not one of mgrt's dtypes")
     return array
@@ -92,7 +116,10 @@ def parse_shape(text: str) -> list[int]:
     sizes = text.split("x")
     if not all(map(str.isdecimal, sizes)):
         raise UsageError(f"expected a shape such as 1x3x48x192, got {text!r}")
-    return [int(size) for size in sizes]
+    shape = [int(size) for size in sizes]
+    if len(shape) > MAX_RANK or math.prod(filter(None, shape)) > MAX_BYTES:
+        raise UsageError(f"no array can have the shape {text}")
+    return shape
 
 
 def shape_for(port: Port, shapes: Mapping[str, str]) -> list[int]:

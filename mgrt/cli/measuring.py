@@ -14,7 +14,7 @@ import mgrt
 from mgrt._core.dispatch import CompiledFunction
 from mgrt._core.program import Plan
 from mgrt._core.trees import flatten
-from mgrt.cli.comparison import OURS, TOLERANCE, relative_error
+from mgrt.cli.comparison import OURS, TOLERANCE, checked_error, relative_error
 from mgrt.cli.costs import peaks, work_of
 from mgrt.cli.timing import QUICK, Contestant, race, sample
 
@@ -75,9 +75,9 @@ def benchmark(
 
     halves = any(str(getattr(leaf, "dtype", "")).endswith("float16") for leaf in leaves)
     tolerance = HALF_TOLERANCE if halves else TOLERANCE
-    error = None if expected is None else relative_error(answer, expected)
-    if error is not None and not error < tolerance:
-        raise mgrt.Error(f"{name}: the answer has a relative error of {error:.2g}")
+    error = None
+    if expected is not None:
+        error = checked_error(f"{name}: the answer", answer, expected, tolerance)
     ours = Contestant(function, arguments, None if node.host_memory else node.synchronize)
     rivals, left_out = _qualify(peers or {}, arguments, answer, tolerance)
 
@@ -111,9 +111,9 @@ def _qualify(
     for label, peer in peers.items():
         rival = peer if isinstance(peer, Contestant) else Contestant(peer, arguments)
         try:
-            error = relative_error(rival.function(*rival.arguments), answer)
+            error = relative_error(rival.answer(), answer)
         except Exception as failure:  # another package's, so of any class
-            left_out[label] = f"{type(failure).__name__}: {failure}".splitlines()[0]
+            left_out[label] = first_line(failure)
             continue
         if error < tolerance:
             rivals[label] = rival
@@ -122,15 +122,19 @@ def _qualify(
     return rivals, left_out
 
 
+def first_line(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {failure}".splitlines()[0]
+
+
 def _profile(contestant: Contestant) -> dict[str, float]:
     """The seconds of a call by the name of the kernel. It clears `mgrt.profiler`."""
     totals: dict[str, float] = defaultdict(float)
     before, mgrt.env.profiling = mgrt.env.profiling, True
     try:
-        contestant.function(*contestant.arguments)
+        contestant.answer()
         mgrt.profiler.clear()
         for _ in range(PROFILED_CALLS):
-            contestant.function(*contestant.arguments)
+            contestant.answer()
     finally:
         mgrt.env.profiling = before
     for record in mgrt.profiler.records():

@@ -6,27 +6,30 @@ import argparse
 from pathlib import Path
 
 import mgrt
-from mgrt.cli.inputs import assign, load_model, shape_for
+from mgrt.cli.inputs import add_model_argument, add_shape_argument, assign, load_model, shape_for
+from mgrt.cli.outputs import check_writable
+from mgrt.cli.tables import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="an .onnx file, or one from Executable.save")
+    add_model_argument(parser)
     parser.add_argument(
-        "-o", "--output", type=Path, default=Path("plan.html"), metavar="PAGE", help="plan.html"
+        "-o",
+        "--output",
+        type=Path,
+        default="plan.html",
+        metavar="PAGE",
+        help="the page to write (default: plan.html)",
     )
-    parser.add_argument(
-        "--shape",
-        action="append",
-        default=[],
-        metavar="[NAME=]AxBxC",
-        help="the shape of an input; sizes that are left open are 1",
-    )
+    add_shape_argument(parser, "an input")
 
 
 def execute(options: argparse.Namespace) -> None:
+    check_writable(options.output, options.model)
+    check_writable(options.output.with_suffix(".json"), options.model)
     model = load_model(options.model, options.device)
     given = assign(options.shape, model.inputs)
     plan = model.memory_plan(*(shape_for(port, given) for port in model.inputs))
     page, data = mgrt.write_plan(plan, options.output, title=Path(options.model).name)
-    print(f"{plan.nbytes:,} bytes, over a lower bound of {plan.lower_bound:,}")
-    print(f"saved {page} and {data}")
+    say(f"{plan.nbytes:,} bytes, over a lower bound of {plan.lower_bound:,}")
+    say(f"saved {page} and {data}")

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mgrt.cli.comparison import OURS, Comparison
+from mgrt.cli.inputs import UsageError
 from mgrt.cli.measuring import Measurement
 from mgrt.cli.tables import comparison_table, format_time, new_table
 
@@ -59,6 +60,12 @@ def _kernel_table(result: Measurement) -> Table:
     for name, seconds in rows:
         table.add_row(Text(name), format_time(seconds), f"{seconds / total:.1%}")
     return table
+
+
+def check_plottable(path: Path) -> None:
+    formats = import_module("matplotlib.backend_bases").FigureCanvasBase.get_supported_filetypes()
+    if path.suffix[1:].lower() not in formats:
+        raise UsageError(f"the name of a plot must end in one of .{', .'.join(formats)}")
 
 
 def plot(results: Sequence[Measurement], title: str, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Run an ONNX model once, and summarise or save its outputs."""
+"""Run a model once, and summarise or save its outputs."""
 
 from __future__ import annotations
 
@@ -11,12 +11,19 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from mgrt.cli.inputs import UsageError, add_inputs_argument, describe, load_model, read_inputs
-from mgrt.cli.tables import new_table, printable
+from mgrt.cli.inputs import (
+    UsageError,
+    add_inputs_argument,
+    add_model_argument,
+    describe,
+    load_model,
+    read_inputs,
+)
+from mgrt.cli.tables import new_table, printable, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="an .onnx file")
+    add_model_argument(parser)
     add_inputs_argument(parser)
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FOLDER", help="save each output there as NAME.npy"
@@ -28,10 +35,15 @@ def execute(options: argparse.Namespace) -> None:
     inputs = read_inputs(options.inputs, model.inputs)
     if missing := [port for port in model.inputs if port.name not in inputs]:
         raise UsageError(f"missing inputs: {describe(missing)}")
-    results = [np.asarray(result) for result in model(*(inputs[p.name] for p in model.inputs))]
-    names = [port.name for port in model.outputs or ()] or [
-        f"output{i}" for i in range(len(results))
-    ]
+    if options.output is not None:
+        if options.output.is_file():
+            raise UsageError(f"{options.output} is a file, but -o takes a folder for the outputs")
+        options.output.mkdir(parents=True, exist_ok=True)
+    results = list(map(np.asarray, model(*(inputs[port.name] for port in model.inputs))))
+    names = [port.name for port in model.outputs or ()]
+    names = names or [f"output{position}" for position in range(len(results))]
+    # Saved first, since printing ends the command if its reader has gone.
+    paths = [] if options.output is None else _save(results, names, options.output)
 
     table = new_table("output", "dtype", "shape", "min", "mean", "max")
     for name, result in zip(names, results, strict=True):
@@ -39,14 +51,16 @@ def execute(options: argparse.Namespace) -> None:
             Text(printable(name)), str(result.dtype), str(result.shape), *_statistics(result)
         )
     Console().print(table)
+    for path in paths:
+        say(f"saved {path}")
 
-    if options.output is not None:
-        options.output.mkdir(parents=True, exist_ok=True)
-        for file_name, result in zip(_file_names(names), results, strict=True):
-            # The .npy format has no bfloat16; float32 holds it exactly.
-            saved = result.astype(np.float32) if result.dtype.kind == "V" else result
-            np.save(options.output / file_name, saved)
-            print(f"saved {options.output / file_name}")
+
+def _save(results: Sequence[np.ndarray], names: Sequence[str], folder: Path) -> list[Path]:
+    paths = [folder / name for name in _file_names(names)]
+    for path, result in zip(paths, results, strict=True):
+        # The .npy format has no bfloat16; float32 holds it exactly.
+        np.save(path, result.astype(np.float32) if result.dtype.kind == "V" else result)
+    return paths
 
 
 def _statistics(result: np.ndarray) -> list[str]:

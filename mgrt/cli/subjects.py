@@ -1,24 +1,28 @@
-"""What `mgrt bench` is to time, and the same work in whichever other packages are installed."""
+"""What `mgrt bench` is to time: an operator or a model, with its inputs, answer and peers."""
 
 from __future__ import annotations
 
 import argparse
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import mgrt
-from mgrt._core.call import convert
 from mgrt._core.dtypes import NAMES, as_dtype
 from mgrt.cli.inputs import UsageError, assign, load_model, make_up, parse_shape, read_inputs
+from mgrt.cli.measuring import first_line
+from mgrt.cli.peers import array_peers, onnxruntime_model, with_keywords
+from mgrt.cli.tables import printable
 from mgrt.cli.timing import Contestant
+from mgrt.loading import is_saved
 from mgrt.ops.custom.operators import defined
+
+ONNX_RUNTIME = "ONNX Runtime"
 
 
 class Subject(NamedTuple):
@@ -27,6 +31,7 @@ class Subject(NamedTuple):
     arguments: tuple[Any, ...]
     expected: Any  # None if there is nothing to check against
     peers: dict[str, Contestant]
+    left_out: dict[str, str]  # the peers that cannot even be set up, and why
 
 
 def find_operator(name: str) -> Callable[..., Any] | None:
@@ -55,22 +60,19 @@ def operator(options: argparse.Namespace, shapes: list[str]) -> Subject:
         expected = function(*map(mgrt.asarray, arrays))
     except TypeError as error:
         raise UsageError(f"{name} does not take these inputs and keywords: {error}") from None
+    parts = expected if isinstance(expected, tuple | list) else [expected]
+    if not all(isinstance(part, mgrt.Tensor) for part in parts):
+        raise UsageError(f"{name} computes no array, so there is nothing to time")
     peers = {}
     with suppress(AttributeError, TypeError), np.errstate(all="ignore"):
-        numpy = Contestant(_with(getattr(np, name), keywords), arrays)
+        numpy = Contestant(with_keywords(getattr(np, name), keywords), arrays)
         wide = dtype.itemsize == 2 and dtype.kind not in "iu"  # NumPy would sum in half precision
         expected = numpy.function(*(each.astype(np.float32) if wide else each for each in arrays))
         peers["NumPy"] = numpy
-    if not options.alone:
-        peers.update(_array_peers(name, keywords, arrays, node))
-    label = f"{name} {', '.join(shapes)}"
-    return Subject(
-        label,
-        mgrt.compile(function, device=node),
-        _on(node, arrays),
-        expected,
-        {} if options.alone else peers,
-    )
+    peers = {} if options.alone else peers | dict(array_peers(name, keywords, arrays, node))
+    tensors = tuple(mgrt.asarray(each, device=node) for each in arrays)
+    compiled = mgrt.compile(function, device=node)
+    return Subject(f"{name} {', '.join(shapes)}", compiled, tensors, expected, peers, {})
 
 
 def _keyword(text: str) -> tuple[str, Any]:
@@ -83,34 +85,6 @@ def _keyword(text: str) -> tuple[str, Any]:
         return key, value
 
 
-def _with(function: Callable[..., Any], keywords: dict[str, Any]) -> Callable[..., Any]:
-    return partial(function, **keywords) if keywords else function
-
-
-def _on(node: mgrt.CompNode, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(mgrt.asarray(each, device=node) for each in arrays)
-
-
-def _array_peers(
-    name: str, keywords: dict[str, Any], arrays: tuple[np.ndarray, ...], node: mgrt.CompNode
-) -> Iterator[tuple[str, Contestant]]:
-    on_gpu = node.backend == "cuda"
-    if find_spec("torch") and ((torch := import_module("torch")).cuda.is_available() or not on_gpu):
-        torch.set_num_threads(mgrt.env.max_threads)
-        function = getattr(torch.nn.functional, name, None) or getattr(torch, name, None)
-        device = f"cuda:{node.device_index}" if on_gpu else "cpu"
-        renamed = {"dim" if key == "axis" else key: value for key, value in keywords.items()}
-        if function and arrays[0].dtype.kind != "V":
-            tensors = tuple(torch.from_numpy(each).to(device) for each in arrays)
-            finish = partial(torch.cuda.synchronize, device) if on_gpu else None
-            yield "PyTorch", Contestant(_with(function, renamed), tensors, finish)
-    if on_gpu and find_spec("cupy") and hasattr(cupy := import_module("cupy"), name):
-        gpu = cupy.cuda.Device(node.device_index)
-        gpu.use()
-        function = _with(getattr(cupy, name), keywords)
-        yield "CuPy", Contestant(function, tuple(map(cupy.asarray, arrays)), gpu.synchronize)
-
-
 def model(options: argparse.Namespace, shapes: list[str]) -> Subject:
     """It takes and gives NumPy arrays, so a time on a GPU includes both transfers."""
     if options.dtype or options.set:
@@ -118,24 +92,17 @@ def model(options: argparse.Namespace, shapes: list[str]) -> Subject:
     loaded = load_model(options.target, options.device)
     given = read_inputs(options.inputs, loaded.inputs)
     assigned = assign(shapes, [port for port in loaded.inputs if port.name not in given])
-    rng, feed = np.random.default_rng(0), {}
-    for port in loaded.inputs:
-        value = given[port.name] if port.name in given else make_up(port, assigned, rng)
-        feed[port.name] = value if isinstance(value, np.ndarray) else convert(value, port)
-    peers = {} if options.alone else dict(_model_peers(options.target, feed))
-    label = ", ".join(f"{name} {array.shape}" for name, array in feed.items())
-    expected = next((peer.function(*peer.arguments) for peer in peers.values()), None)
-    return Subject(label, loaded, tuple(feed.values()), expected, peers)
-
-
-def _model_peers(path: str, feed: dict[str, np.ndarray]) -> Iterator[tuple[str, Contestant]]:
-    if not find_spec("onnxruntime"):
-        return
-    onnxruntime = import_module("onnxruntime")
-    onnxruntime.disable_telemetry_events()
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = mgrt.env.max_threads, 4
-    with suppress(Exception):  # its errors share no other base; a saved file is one of them
-        session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
-        session.run(None, feed)
-        yield "ONNX Runtime", Contestant(session.run, (None, feed))
+    rng = np.random.default_rng(0)
+    feed = {
+        port.name: given[port.name] if port.name in given else make_up(port, assigned, rng)
+        for port in loaded.inputs
+    }
+    label = printable(", ".join(f"{name} {array.shape}" for name, array in feed.items()))
+    subject = Subject(label, loaded, tuple(feed.values()), None, {}, {})
+    if options.alone or is_saved(options.target) or not find_spec("onnxruntime"):
+        return subject
+    try:
+        peer = onnxruntime_model(options.target, subject.arguments, mgrt.env.max_threads)
+        return subject._replace(expected=peer.answer(), peers={ONNX_RUNTIME: peer})
+    except Exception as failure:  # its errors share no other base
+        return subject._replace(left_out={ONNX_RUNTIME: printable(first_line(failure))})

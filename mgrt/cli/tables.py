@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -15,6 +16,11 @@ from mgrt.cli.comparison import Comparison
 def printable(text: str) -> str:
     """A model's names may hold anything, and must not control the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str) -> None:
+    """Prints plain text. Like a table, it ends the command quietly if its reader has gone."""
+    Console().out(printable(text), highlight=False)
 
 
 def new_table(first: str, *others: str) -> Table:

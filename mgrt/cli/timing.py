@@ -22,6 +22,9 @@ class Contestant(NamedTuple):
     arguments: tuple[Any, ...]
     finish: Callable[[], object] | None = None
 
+    def answer(self) -> Any:
+        return self.function(*self.arguments)
+
 
 class Schedule(NamedTuple):
     """Each contestant has `turns` turns of `batches` batches, after a pause. Times are seconds."""

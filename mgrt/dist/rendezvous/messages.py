@@ -37,7 +37,11 @@ class Endpoint:
 
     @property
     def host(self) -> str:
-        return socket.gethostbyname(self.address)
+        try:
+            return socket.gethostbyname(self.address)
+        except socket.gaierror as error:
+            problem = f"cannot find an IPv4 address for {self.address!r}: {error.strerror}"
+            raise OSError(error.errno, problem) from None
 
     @property
     def is_loopback(self) -> bool:
