@@ -16,7 +16,8 @@ from mgrt._core import session
 from mgrt._core.counters import snapshot as counters
 from mgrt._core.env import env
 from mgrt._core.errors import DeviceError, Error, GraphError, ModelError, OutOfMemoryError
-from mgrt._core.node import CompNode, Event, finalize
+from mgrt._core.finalizing import finalize
+from mgrt._core.node import CompNode, Event
 from mgrt._core.numpy_names import hint as _hint
 from mgrt._core.profiling import profiler
 from mgrt._core.tensor import Tensor

@@ -8,6 +8,7 @@ from libcpp.vector cimport vector
 
 from mgrt._core cimport dtypes, tensor as tensors
 from mgrt._core.env cimport settings
+from mgrt._core.extents cimport as_tuple, checked_count
 from mgrt._core.intake cimport as_tensor
 from mgrt._core.layout cimport MAX_RANK, Span, overlap
 from mgrt._core.node cimport CompNode, Status, as_node
@@ -80,6 +81,10 @@ cdef class BoundRun:
         elif program.node.host_memory:
             self.walker = native_walker(self.plan)
         self.native = self.line is not None or self.walker is not None
+        for position, tensor in enumerate(self.arrays):
+            if self.native and tensor.device is not program.node:
+                label = self.label(position)
+                raise DeviceError(f"{label} is on {tensor.device}, not on {program.node}")
 
     def __call__(self) -> None:
         """Run it, and raise if that fails."""
@@ -124,21 +129,19 @@ cdef class BoundRun:
 
     cdef int check_outputs(self) except -1:
         cdef Program program = self.plan.program
+        cdef const int64_t* extents
         cdef list outputs = self.arrays[self.input_count:]
         if len(outputs) != len(program.results):
             raise GraphError(f"got {len(outputs)} outputs for {len(program.results)} results")
         for number, output in enumerate(outputs):
             form, dtype = program.result_forms[number], program.results[number][0]
-            shape = output.shape if form.late else tuple([
-                self.plan.sizes[form.sizes + 1 + axis] for axis in range(form.rank)
-            ])
+            extents = self.plan.sizes.data() + form.sizes + 1
+            shape = output.shape if form.late else as_tuple(extents, form.rank)
             if (output.dtype, output.shape) != (dtype, shape):
                 raise GraphError(
                     f"output {number} must be {dtype} of shape {shape}, "
                     f"not {output.dtype} of shape {output.shape}"
                 )
-            if program.node.host_memory and not form.late and output.device is not program.node:
-                raise DeviceError(f"output {number} is on {output.device}, not on {program.node}")
 
     cdef int check_writes(self) except -1:
         cdef list arrays = self.by_slot()
@@ -312,9 +315,7 @@ cdef int _check_type(DType dtype, int rank, const int64_t* shape) except -1:
         raise ValueError(f"{<int>dtype} is not a DType")
     if not 0 <= rank <= MAX_RANK or (rank and shape == NULL):
         raise ValueError(f"expected a shape of 0 to {<int>MAX_RANK} axes, got a rank of {rank}")
-    for axis in range(rank):
-        if shape[axis] < 0:
-            raise ValueError(f"axis {axis} has the size {shape[axis]}")
+    checked_count(rank, shape, dtypes.item_size(dtype))
 
 
 cdef object wrap(Node* node, const Array* array, object owner):

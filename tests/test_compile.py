@@ -105,6 +105,8 @@ def test_bad_uses_are_explained():
     mgrt.compile(kept.append)(ONES)
     with pytest.raises(mgrt.GraphError, match="trace that has ended"):
         kept[0] + 1
+    with pytest.raises(mgrt.GraphError, match="trace that has ended, perhaps by a cache"):
+        mgrt.compile(lambda x: x + kept[0])(ONES)
 
 
 def test_a_setting_that_affects_values_traces_again():

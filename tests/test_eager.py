@@ -1,6 +1,7 @@
 """The operator container: which programs eager calls use."""
 
 import gc
+import inspect
 import pickle
 import subprocess
 import sys
@@ -198,6 +199,30 @@ def test_recipes_are_bounded_and_sizes_compile_nothing():
     assert all(mgrt.zeros(size).shape == (size,) for size in range(2, 10_000))
     assert mgrt.counters()["compilations"] == before[0]
     assert len(gc.get_objects()) - before[1] < 20_000
+
+
+def test_shapes_that_never_recur_do_not_push_out_those_that_do():
+    sizes = iter(range(2, 20_000))
+    x = mgrt.ones((3, 5))
+
+    def plans_after(new_shapes):
+        for _ in range(new_shapes):
+            mgrt.zeros(next(sizes))
+        before = mgrt.counters()["plans"]
+        x.sum(0)
+        return mgrt.counters()["plans"] - before
+
+    plans_after(5000), plans_after(0)
+    assert sum(plans_after(1000) for _ in range(12)) <= 2
+
+
+@pytest.mark.parametrize(
+    ("function", "first"),
+    [(mgrt.tanh, "x"), (mgrt.add, "x1"), (mgrt.sum, "x"), (mgrt.asarray, "obj")],
+)
+def test_native_functions_pass_for_pythons(function, first):
+    assert next(iter(inspect.signature(function).parameters)) == first
+    assert weakref.ref(function)() is pickle.loads(pickle.dumps(function)) is function
 
 
 @pytest.mark.parametrize("huge", [sys.maxsize, -sys.maxsize - 1, 2**31 - 1])

@@ -98,6 +98,16 @@ def test_bad_buffers_are_refused(inputs, outputs, message):
         BoundRun(doubled(), inputs, outputs)
 
 
+def test_a_native_run_refuses_arrays_of_another_node():
+    graph = mgrt.Graph()
+    executable = graph.compile([graph.input("x", (4,), mgrt.float32, device="cpu") + 1])
+    queued = mgrt.asarray(X, device="cpu0")
+    with pytest.raises(mgrt.DeviceError, match="input 0 is on cpu0"):
+        BoundRun(executable, [queued], [X.copy()])
+    with pytest.raises(mgrt.DeviceError, match="output 0 is on cpu0"):
+        BoundRun(executable, [X], [queued])
+
+
 PROBE = """
 import ctypes, json, sys, numpy as np, mgrt
 from mgrt.api import BoundRun
@@ -164,7 +174,7 @@ def test_a_consumer_wraps_and_allocates(consumer, device):
     assert consumer.rewrapped(view).numpy().tolist() == [3, 1]
     made = consumer.vector(device, 5)
     assert (made.shape, made.dtype, made.device) == ((5,), np.float64, view.device)
-    with pytest.raises(ValueError, match="size -1"):
+    with pytest.raises(ValueError, match="negative size"):
         consumer.vector(device, -1)
     with pytest.raises(TypeError, match="expected a Tensor"):
         consumer.rewrapped(X)

@@ -348,3 +348,13 @@ def test_a_failed_print_is_raised_by_the_drain():
     with pytest.raises(ZeroDivisionError):
         channel.drain()
     assert stream.getvalue() == "still here\n"
+
+
+def test_overrides_may_end_in_any_order():
+    before = env.max_op_threads, env.tf32
+    first, second = env.override(max_op_threads=1, tf32=True), env.override(max_op_threads=2)
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert (env.max_op_threads, env.tf32) == (2, before[1])
+    second.__exit__(None, None, None)
+    assert (env.max_op_threads, env.tf32) == before

@@ -8,7 +8,8 @@ import pytest
 from layouts import LAYOUTS, WRITABLE_LAYOUTS
 
 import mgrt
-from mgrt._core.executable import Executable, Port
+from mgrt._core.executable import Executable
+from mgrt._core.ports import Port
 
 FLOAT32 = np.dtype(np.float32)
 X = np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -1,12 +1,13 @@
 """Other libraries' arrays, streams and kernels."""
 
 import gc
+import weakref
 
 import numpy as np
 import pytest
 import standin
 from numpy.testing import assert_array_equal
-from queues import needs_cuda, open_node, stalled
+from queues import needs_cuda, open_node, run_script, stalled
 
 import mgrt
 
@@ -46,7 +47,7 @@ class Foreign:
 
 
 def test_numpy_shares_with_a_cpu_queue_after_its_work():
-    x = mgrt.asarray(VALUES, device="cpu0")
+    x = mgrt.asarray(VALUES, device="cpu0", copy=False)
     doubled = x + x
     shared = np.from_dlpack(doubled.T)
     assert_array_equal(shared, 2 * VALUES.T)
@@ -171,3 +172,47 @@ def test_a_users_kernel_runs_in_queue_order(gpu):
         axpy.launch(1, 1, y, mgrt.asarray(VALUES), 1, 6)
     with pytest.raises(mgrt.DeviceError, match="undefined"):
         mgrt.cuda.compile_kernel("__global__ void f() { g(); }", "f").launch(1, 1)
+
+
+def test_trips_to_numpy_and_back_keep_only_the_first_array():
+    first = np.arange(4.0)
+    x = mgrt.asarray(first)
+    for out in (mgrt.Tensor.numpy, np.asarray, lambda x: np.asarray(x)[::-1][::-1]):
+        between = out(x)
+        x, seen = mgrt.asarray(between), weakref.ref(between)
+        del between
+        assert seen() is None
+    x += 1
+    assert first.tolist() == [1, 2, 3, 4]
+    seen = weakref.ref(first)
+    del first
+    assert seen() is not None
+
+
+def test_a_long_chain_of_loans_is_freed_without_recursion():
+    run_script("""
+        x = mgrt.zeros(1000)
+        used = mgrt.env.memory_used("host")
+        for _ in range(100_000):
+            x = mgrt.from_dlpack(np.from_dlpack(x))
+        del x
+        assert mgrt.env.memory_used("host") == used - 4000
+    """)
+
+
+def test_a_trace_cannot_read_a_tensor_through_dlpack():
+    scale = mgrt.ones(1)
+    with pytest.raises(mgrt.GraphError, match="cannot read a Tensor's elements"):
+        mgrt.compile(lambda x: x * float(np.from_dlpack(scale)[0]))(np.ones(2))
+
+
+@pytest.mark.parametrize("protocol", ["__array__", "__array_interface__"])
+def test_what_numpy_can_convert_is_a_read_only_argument(protocol):
+    array = np.arange(6.0).reshape(2, 3).T
+    given = type("Frame", (), {protocol: getattr(array, protocol)})()
+    result = mgrt.compile(lambda x: x * 2)(given)
+    assert type(result) is np.ndarray
+    assert_array_equal(result, array * 2)
+    with pytest.raises(mgrt.GraphError, match="read-only"):
+        mgrt.compile(lambda x: mgrt.add_update(x, x))(given)
+    assert array.flags.writeable

@@ -7,6 +7,7 @@ import pytest
 
 from mgrt import GraphError
 from mgrt._core import sizes
+from mgrt._core.evaluator import Evaluator
 from mgrt._core.guards import SizeContext, as_dim, size_max, size_min
 
 N, M, K = sizes.symbol("n", 2), sizes.symbol("m"), sizes.symbol("k", None)
@@ -76,7 +77,7 @@ def test_substituting_an_expression_composes(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_evaluator_agrees_with_ints(seed):
     for dim, compute, samples in cases(seed, [N, M, K]):
-        evaluator = sizes.Evaluator([N, M, K], [dim, dim + 1])
+        evaluator = Evaluator([N, M, K], [dim, dim + 1])
         for values in samples:
             expected = compute(values)
             assert evaluator.evaluate([values[N], values[M], values[K]]) == [expected, expected + 1]
@@ -84,7 +85,7 @@ def test_evaluator_agrees_with_ints(seed):
 
 def test_evaluator_reports_overflow():
     with pytest.raises(OverflowError):
-        sizes.Evaluator([N], [N * N]).evaluate([2**40])
+        Evaluator([N], [N * N]).evaluate([2**40])
 
 
 def test_quotient_and_remainder_cancel():

@@ -114,7 +114,7 @@ def test_read_only_memory_stays_so():
         assert not tensor.numpy().flags.writeable
         assert not np.from_dlpack(tensor).flags.writeable
         with pytest.raises(mgrt.GraphError, match="read-only"):
-            tensor[:2]._assign(counting(2))
+            tensor[:2]._assign(from_numpy(counting(2)))
 
 
 @pytest.mark.parametrize("dtype", list(map(as_dtype, NAMES)), ids=str)

@@ -5,8 +5,6 @@
 Each forwards to the function of the same meaning in `mgrt.ops`, which it finds on first use.
 """
 
-from typing import Any
-
 API_VERSIONS: tuple[str, ...] = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 class Slot:
@@ -179,12 +177,6 @@ class Array:
     def __rshift__(self, other): ...
     def __rrshift__(self, other): ...
     def __irshift__(self, other): ...
-
-def current_graph() -> Any:
-    """The graph that this thread is tracing, or None."""
-
-def swap_current_graph(graph: object) -> Any:
-    """Makes this thread trace `graph`, which the caller keeps alive. Returns the previous one."""
 
 def set_traced_type(kind: type) -> None:
     """Names Var, the one subclass whose instances can be weak."""

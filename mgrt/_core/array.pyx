@@ -4,20 +4,14 @@ Each forwards to the function of the same meaning in `mgrt.ops`, which it finds 
 """
 
 cimport cython
-from cpython.object cimport PyObject
 
 from mgrt._core.guards cimport Size
+from mgrt._core.tuples cimport one_or_many
 
 import numpy as np
 
 from mgrt._core import hooks, numpy_names
 from mgrt._core.numpy_calls import call_function, call_ufunc
-
-cdef extern from *:
-    """
-    static thread_local PyObject* traced_graph = nullptr;
-    """
-    PyObject* traced_graph  # borrowed from whoever swapped it in
 
 API_VERSIONS: tuple[str, ...] = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
@@ -67,22 +61,6 @@ cdef Slot SQUEEZE = Slot("squeeze"), SWAPAXES = Slot("swapaxes")
 cdef Slot SUBTRACT = Slot("subtract"), SUM = Slot("sum"), VAR = Slot("var")
 
 cdef dict OPERATOR_UFUNCS = {ufunc: slots[name] for ufunc, name in numpy_names.OPERATORS.items()}
-
-
-cpdef object current_graph():
-    """The graph that this thread is tracing, or None."""
-    if tracing_threads == 0 or traced_graph == NULL:
-        return None
-    return <object>traced_graph
-
-
-cpdef object swap_current_graph(object graph):
-    """Makes this thread trace `graph`, which the caller keeps alive. Returns the previous one."""
-    global traced_graph, tracing_threads
-    previous = current_graph()
-    tracing_threads += <int>(graph is not None) - <int>(previous is not None)
-    traced_graph = <PyObject*>NULL if graph is None else <PyObject*>graph
-    return previous
 
 
 cdef inline bint _is_operand(object value) except -1:
@@ -227,12 +205,12 @@ cdef class Array:
 
     def reshape(self, *shape):
         """The same elements in another shape: a view where the strides allow."""
-        return RESHAPE.function(self, _sequence(shape))
+        return RESHAPE.function(self, one_or_many(shape))
 
     def transpose(self, *axes):
         """A view with the axes in the given order, or reversed."""
         given = axes and axes[0] is not None
-        return PERMUTE_DIMS.function(self, _sequence(axes) if given else None)
+        return PERMUTE_DIMS.function(self, one_or_many(axes) if given else None)
 
     def swapaxes(self, axis1, axis2):
         """A view with two axes exchanged."""
@@ -490,8 +468,3 @@ cdef class Array:
 
     def __irshift__(self, other):
         return _in_place(BITWISE_RIGHT_SHIFT, self, other)
-
-
-cdef tuple _sequence(tuple items):
-    """Takes `f(2, 3)` and `f((2, 3))` alike."""
-    return tuple(items[0]) if len(items) == 1 and isinstance(items[0], (tuple, list)) else items

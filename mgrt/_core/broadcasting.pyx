@@ -7,7 +7,7 @@ from libc.string cimport memcpy
 
 from mgrt._core.container cimport container_of, node_of
 from mgrt._core.dtypes cimport BFLOAT16, FLOAT16, FLOAT32, dtype_code
-from mgrt._core.env cimport Environment
+from mgrt._core.env cimport settings
 from mgrt._core.extents cimport as_tuple
 from mgrt._core.intake cimport as_tensor
 from mgrt._core.layout cimport Axes, collapse
@@ -29,10 +29,8 @@ from mgrt._core.variants cimport Variants
 import numpy as np
 
 from mgrt._core.container import apply_primitive
-from mgrt._core.env import env as _env
+from mgrt._core.env import env
 from mgrt._core.errors import GraphError
-
-cdef Environment env = _env
 
 
 cdef tuple promoted_types(object primitive, list operands):
@@ -47,7 +45,7 @@ cdef Tensor run_broadcast(object primitive, PyObject** operands, int count, Comp
     cdef CompNode node = given_node
     cdef bint describable = True
     cdef int index
-    begin(&signature, <void*>primitive, env.fingerprint)
+    begin(&signature, <void*>primitive, settings.fingerprint)
     for index in range(count):
         operand = <object>operands[index]
         if type(operand) is Tensor and (node is None or node is (<Tensor>operand).device):

@@ -2,9 +2,4 @@
 # mypy: disable-error-code="no-untyped-def, override, misc"
 """The outside of one run: its arguments, its results, and what they may share."""
 
-import numpy as cnp
-
 class Call: ...
-
-def convert(given: object, port: object) -> cnp.ndarray:
-    """A Python number or list as an array for a declared input, unless that would lose values."""

@@ -12,6 +12,7 @@ from libc.string cimport memcmp, memcpy
 
 from mgrt._core cimport ordering
 from mgrt._core.dtypes cimport BOOL, FLOAT64, INT64, item_size, numpy_dtype
+from mgrt._core.extents cimport as_tuple
 from mgrt._core.intake cimport as_tensor
 from mgrt._core.layout cimport Span, overlap, span_of
 from mgrt._core.memory cimport Storage, allocate
@@ -24,12 +25,10 @@ from mgrt._core.tensor cimport Tensor, new_tensor
 from mgrt._core.transfers cimport copy_of
 from mgrt._core.tuples cimport fill_item
 
-from contextlib import suppress
-
 import numpy as np
 
 from mgrt._core.errors import DeviceError, GraphError
-from mgrt._core.ndarrays import check_unmasked
+from mgrt._core.ports import convert
 
 cnp.import_array()
 
@@ -190,21 +189,12 @@ cdef int _read_other(Call call, Argument* argument, object given, Py_ssize_t ind
         return _read_number(call, argument, given, index)
     elif hasattr(given, "__dlpack__"):
         array = as_tensor(given)
+    elif hasattr(given, "__array__") or hasattr(given, "__array_interface__"):
+        array = np.asanyarray(given).view()
+        array.flags.writeable = False  # it may be a copy, so a write could be lost
     else:
         raise TypeError(f"{call.label(index)} must be an array, not {type(given).__name__}")
     return _read(call, argument, _hold(call, array), index)
-
-
-def convert(given: object, port: object) -> np.ndarray:
-    """A Python number or list as an array for a declared input, unless that would lose values."""
-    dtype = np.dtype(port.dtype)
-    check_unmasked(given)
-    with suppress(OverflowError, TypeError, ValueError):
-        plain, array = np.asarray(given), np.asarray(given, dtype)
-        exact = dtype.kind not in "biu" or np.array_equal(array, plain)
-        if exact and plain.dtype.kind in "biuf":
-            return array
-    raise GraphError(f"input {port.name!r} has dtype {dtype}, which cannot hold {given!r:.60}")
 
 
 cdef inline int _read_tensor(Argument* argument, Tensor tensor) except -1:
@@ -408,8 +398,7 @@ cdef bint _add_target(Call call, Plan plan, size_t index, object given) except -
         or target.rank != form.rank
         or (form.rank and memcmp(target.extents, extents, form.rank * sizeof(int64_t)))
     ):
-        shape = tuple([extents[axis] for axis in range(form.rank)])
-        raise _misfit(index, given, numpy_dtype(form.code), shape)
+        raise _misfit(index, given, numpy_dtype(form.code), as_tuple(extents, form.rank))
     if not target.writable:
         raise GraphError(f"out[{index}] is read-only")
 
@@ -439,4 +428,4 @@ cdef int _overwrite(object target, object source) except -1:
     if cnp.PyArray_Check(target):  # NumPy also knows unaligned and byte-swapped arrays
         cnp.PyArray_CopyInto(target, source.numpy() if type(source) is Tensor else source)
     else:
-        as_tensor(target)._assign(source)
+        as_tensor(target)._assign(as_tensor(source))

@@ -1,8 +1,14 @@
+# A clock that never goes back.
+
+from libc.stdint cimport int64_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 
-cdef inline double now() noexcept nogil:
-    # Seconds on a clock that never goes back.
+cdef inline int64_t nanoseconds() noexcept nogil:
     cdef timespec time
     clock_gettime(CLOCK_MONOTONIC, &time)
-    return time.tv_sec + 1e-9 * time.tv_nsec
+    return <int64_t>time.tv_sec * 1_000_000_000 + time.tv_nsec
+
+
+cdef inline double now() noexcept nogil:
+    return 1e-9 * nanoseconds()

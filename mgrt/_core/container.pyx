@@ -5,10 +5,10 @@ Their sizes are symbolic, so a program serves every call with its dtypes and cla
 
 cimport cython
 
-from mgrt._core.array cimport current_graph
 from mgrt._core.node cimport HOST, CompNode
 from mgrt._core.recipes cimport RecipeBook, run_program
 from mgrt._core.tensor cimport Tensor
+from mgrt._core.tracing cimport current_graph
 from mgrt._core.variants cimport Variants, remember
 
 import re

@@ -7,6 +7,7 @@ from libc.string cimport memcpy
 from posix.stdlib cimport posix_memalign
 
 from mgrt._core.accounts cimport open_account
+from mgrt._core.clock cimport nanoseconds
 from mgrt._core.env cimport settings
 from mgrt._core.guard_pages cimport guarded, map_block, unmap_block
 from mgrt._core.memory cimport Allocator, Heap
@@ -24,9 +25,6 @@ cdef extern from *:
     #endif
     """
     void ask_for_huge_pages "mgrt_ask_for_huge_pages" (void* address, size_t nbytes)
-
-cdef extern from "threads.h" namespace "mgrt" nogil:
-    int64_t nanoseconds()
 
 cdef enum:
     HUGE_PAGE = 1 << 21

@@ -12,14 +12,15 @@ from types import MethodType
 
 import numpy as np
 
-from mgrt._core.array cimport is_tracing
 from mgrt._core.bindings cimport all_hold
 from mgrt._core.executable cimport Executable
 from mgrt._core.keys cimport typed_key
 from mgrt._core.tensor cimport Tensor
+from mgrt._core.tracing cimport is_tracing
 from mgrt._core.trees cimport flatten, unflatten
+from mgrt._core.tuples cimport tuple_of
 from mgrt._core.var cimport graph_of
-from mgrt._core.vectorcall cimport call_by_vector, enable_vectorcall, positional_count
+from mgrt._core.vectorcall cimport by_keyword, call_by_vector, enable_vectorcall, positional_count
 
 from mgrt._core.guards import TraceError
 
@@ -123,7 +124,7 @@ cdef class CompiledFunction:
             self.plain = self.entries.get(None)
         return entry
 
-    cdef object call_generally(self, list arguments, dict keywords):
+    cdef object call_generally(self, tuple arguments, dict keywords):
         cdef list leaves = []
         if not self.skipped and arguments and isinstance(arguments[0], self._source.owner_class):
             return self._source.bind(arguments[0])(*arguments, **keywords)  # Class.method(self)
@@ -131,7 +132,7 @@ cdef class CompiledFunction:
         cdef tuple call = self.split(list(arguments), dict(keywords), leaves)
         graph = graph_of(leaves)
         if graph is not None:
-            return self._source.inline(graph, arguments, keywords, out)
+            return self._source.inline(graph, list(arguments), keywords, out)
         for leaf in leaves:
             if not (_is_plain(<PyObject*>leaf) or isinstance(leaf, (int, float, np.generic))):
                 self._source.check_argument(leaf)
@@ -178,10 +179,4 @@ cdef object _call(PyObject* callable, PyObject** arguments, size_t flags, PyObje
             return _run(entry, arguments, count, None)
         except NeedsStrides:
             pass
-    cdef dict keywords = {}
-    if names != NULL:
-        for position, name in enumerate(<tuple>names):
-            keywords[name] = <object>arguments[count + position]
-    return function.call_generally(
-        [<object>arguments[position] for position in range(count)], keywords
-    )
+    return function.call_generally(tuple_of(arguments, count), by_keyword(arguments + count, names))

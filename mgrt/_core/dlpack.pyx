@@ -12,6 +12,7 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 from mgrt._core.dtypes cimport DTYPE_COUNT, item_size
+from mgrt._core.extents cimport checked_count
 from mgrt._core.layout cimport MAX_RANK
 from mgrt._core.node cimport HOST, CompNode, as_node
 from mgrt._core.tensor cimport Tensor, wrap
@@ -185,6 +186,7 @@ cdef Tensor _wrap(CompNode node, const Description* given, Loan loan, bint writa
             break
     else:
         raise TypeError(f"mgrt has no dtype for DLPack's code {given.kind} of {given.bits} bits")
-    if <size_t>data % item_size(code) or given.rank > MAX_RANK:
+    if <size_t>data % item_size(code) or not 0 <= given.rank <= MAX_RANK:
         raise BufferError(f"a DLPack array must be aligned, with at most {<int>MAX_RANK} axes")
+    checked_count(given.rank, given.extents, item_size(code))
     return wrap(node, loan, data, code, given.rank, given.extents, given.steps, writable)

@@ -18,7 +18,7 @@ from mgrt._core.broadcasting cimport MAX_OPERANDS, promoted_types, run_broadcast
 from mgrt._core.container cimport MAX_ENTRIES, RECENT_BITS, Container, container_of, node_of
 from mgrt._core.cpu cimport BRIEF_WORK
 from mgrt._core.dtypes cimport BOOL, FLOAT64, INT64, dtype_code, numpy_dtype
-from mgrt._core.env cimport Environment, settings
+from mgrt._core.env cimport settings
 from mgrt._core.intake cimport as_tensor
 from mgrt._core.layout cimport Span, overlap
 from mgrt._core.ndarrays cimport code_of
@@ -33,14 +33,11 @@ from functools import partial
 import numpy as np
 
 from mgrt._core.container import apply_primitive
-from mgrt._core.env import env as _env
 from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.program import ArgumentSpec
 from mgrt._core.sizes import symbol
 
 cnp.import_array()
-
-cdef Environment env = _env
 
 cdef enum:
     MAX_ARGUMENTS = 16  # of a kernel that is launched directly
@@ -143,7 +140,7 @@ cdef inline Tensor _run_direct(object primitive, PyObject** operands, int count,
 
     cdef int64_t[1 + MAX_OPERANDS] externals
     cdef int64_t[MAX_OPERANDS] scalars  # the elements of NumPy's
-    cdef uint64_t key = env.fingerprint + 1
+    cdef uint64_t key = settings.fingerprint + 1
     cdef PyObject* operand
     cdef int kind
     cdef double real

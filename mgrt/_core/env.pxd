@@ -1,5 +1,8 @@
-cimport cython
 from libc.stdint cimport int64_t
+
+
+cdef enum:
+    MAX_THREADS = 256  # of one pool
 
 
 cdef struct Settings:
@@ -13,16 +16,7 @@ cdef struct Settings:
     bint debug
     bint profiling
     bint observing  # either of the last two
+    int fingerprint  # stands for the settings that shape compiled code; part of every key
 
 
 cdef Settings settings
-
-
-@cython.final
-cdef class Environment:
-    cdef dict values
-    cdef object lock
-    # A small number that stands for the settings that shape compiled code; part of every key.
-    cdef readonly int fingerprint
-
-    cdef int change(self, dict values) except -1

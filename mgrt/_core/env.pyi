@@ -5,15 +5,14 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Final
+from typing import Any
 
+MOST_THREADS: int = ...
 logger: logging.Logger = logging.getLogger("mgrt")
 env: Environment = Environment()
 
 class Environment:
     """The settings of this process, as attributes. Each starts from the variable MGRT_<NAME>."""
-
-    fingerprint: Final[int]
 
     def __init__(self): ...
     def __getattribute__(self, name: str) -> Any: ...

@@ -24,7 +24,7 @@ cdef extern from *:
     """
     bint MGRT_OPTIMIZED
 
-cdef int MOST_THREADS = 256
+MOST_THREADS: int = MAX_THREADS
 cdef object UNREAD = object()  # stands for a default that is costly to find
 
 logger: logging.Logger = logging.getLogger("mgrt")
@@ -36,10 +36,14 @@ to_stderr.setFormatter(logging.Formatter("mgrt: %(message)s"))
 cdef class Environment:
     """The settings of this process, as attributes. Each starts from the variable MGRT_<NAME>."""
 
+    cdef dict values
+    cdef dict overridden  # what each open `override` is to restore, by its id, oldest first
+    cdef object lock
+
     def __cinit__(self):
-        self.values, self.lock = {"verbose": False}, threading.RLock()
+        self.values, self.overridden = {"verbose": False}, {}
+        self.lock = forking.new_lock(threading.RLock)
         self.change({name: UNREAD if name == "cache_dir" else initial(name) for name in SETTINGS})
-        forking.child_resets.append(self.lock._at_fork_reinit)
 
     def __getattribute__(self, name: str) -> Any:
         value = self.values.get(name, self)
@@ -62,18 +66,30 @@ cdef class Environment:
                 _set_verbose(values["verbose"])
             self.values.update(values)
             _publish(self.values)
-            self.fingerprint = _fingerprint(self.values)
 
     @contextmanager
     def override(self, **values: object) -> Iterator[None]:
         """Change settings, for every thread, until the `with` block ends."""
         for name in values.keys() - SETTINGS.keys():
             raise TypeError(_unknown(name))
-        before = {name: self.values[name] for name in values}
-        self.change({name: parse(name, value, f"env.{name}") for name, value in values.items()})
+        values = {name: parse(name, value, f"env.{name}") for name, value in values.items()}
+        with self.lock:
+            before = {name: self.values[name] for name in values}
+            self.change(values)
+            self.overridden[id(before)] = before
         try:
             yield
         finally:
+            self.end_override(before)
+
+    cdef int end_override(self, dict before) except -1:
+        """Those of several threads end in any order. A later one then does the restoring."""
+        with self.lock:
+            keys = list(self.overridden)
+            for key in keys[keys.index(id(before)) + 1:]:
+                for name in before.keys() & self.overridden[key].keys():
+                    self.overridden[key][name] = before.pop(name)
+            del self.overridden[id(before)]
             self.change(before)
 
     # Memory
@@ -158,6 +174,7 @@ cdef int _publish(dict values) except -1:
     settings.detect_leaks = values["detect_leaks"]
     settings.debug, settings.profiling = values["debug"], values["profiling"]
     settings.observing = settings.debug or settings.profiling
+    settings.fingerprint = _fingerprint(values)
 
 
 cdef int _fingerprint(dict values) except -1:

@@ -4,21 +4,14 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
-import numpy as np
+from mgrt._core.ports import Port
 
 from mgrt._core.node import CompNode
 from mgrt._core.program import Plan
 from mgrt._core.runs import Run
 from mgrt._core.tensor import Tensor
-
-class Port(NamedTuple):
-    """A declared input or output. In `shape`, a str or None is a run-time size."""
-
-    name: str
-    dtype: np.dtype
-    shape: tuple[int | str | None, ...] | None
 
 class Executable:
     """A program that takes arrays by position or name, and returns a tuple of arrays.
@@ -116,6 +109,3 @@ class Executable:
         """Give the idle arenas back to the system. The next run allocates again."""
 
     def __repr__(self) -> str: ...
-
-def _placeholder(shape, described):
-    """An argument of this shape that takes no memory."""

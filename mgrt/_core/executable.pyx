@@ -4,39 +4,30 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from cpython.sequence cimport PySequence_Fast_ITEMS
 
-from mgrt._core.array cimport Array, is_tracing
+from mgrt._core.array cimport Array
 from mgrt._core.call cimport Call, begin_call, end_call
 from mgrt._core.clock cimport now
 from mgrt._core.node cimport CompNode, as_node
 from mgrt._core.program cimport Plan
 from mgrt._core.tensor cimport Tensor
+from mgrt._core.tracing cimport is_tracing
+from mgrt._core.tuples cimport tuple_of
 from mgrt._core.variants cimport Variants
-from mgrt._core.vectorcall cimport enable_vectorcall, positional_count
+from mgrt._core.vectorcall cimport by_keyword, enable_vectorcall, positional_count
 
 import itertools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from mgrt._core import hooks
-from mgrt._core.call import convert
 from mgrt._core.errors import GraphError
+from mgrt._core.ports import Port, check_port, convert, declared_shape, placeholder
 from mgrt._core.program import Results
 from mgrt._core.runs import Pending, Run
-from mgrt._core.variants import check_port
 
 cdef object executable_ids = itertools.count()
 cdef double BRIEF_SECONDS = 20e-6  # reading the clock twice would show in a run shorter than this
-
-
-class Port(NamedTuple):
-    """A declared input or output. In `shape`, a str or None is a run-time size."""
-
-    name: str
-    dtype: np.dtype
-    shape: tuple[int | str | None, ...] | None  # None: any rank
 
 
 cdef class Executable:
@@ -140,10 +131,10 @@ cdef class Executable:
         if described is None:
             raise GraphError("the dtypes of the arguments are not known before the first call")
         if not shapes:
-            shapes = tuple([_declared_shape(port, None) for port in described])
+            shapes = tuple([declared_shape(port, None) for port in described])
         if len(shapes) != len(described):
             raise TypeError(f"expected {len(described)} shapes, got {len(shapes)}")
-        return _prepare(self, self.variants, tuple(map(_placeholder, shapes, described)))
+        return _prepare(self, self.variants, tuple(map(placeholder, shapes, described)))
 
     def allocate(self, *shapes: Sequence[int] | float) -> None:
         """Allocate the arenas of `memory_plan(*shapes)` now, rather than in the first run."""
@@ -176,7 +167,7 @@ cdef class Executable:
             # Apart, so that the first real call still gets its exact variant.
             variants = Variants(self.function, self.options, variants.symbolic, variants.strided)
             plan = _prepare(self, variants, tuple([
-                _placeholder(_declared_shape(port, 2), port) for port in self.inputs
+                placeholder(declared_shape(port, 2), port) for port in self.inputs
             ]))
         return tuple([step.name for step in (plan or self.memory_plan()).program.steps])
 
@@ -250,12 +241,11 @@ cdef object _vectorcall(PyObject* callee, PyObject** arguments, size_t flags, Py
     cdef Py_ssize_t count = positional_count(flags)
     if keywords == NULL:
         return _call(self, arguments, count, None)
-    cdef tuple names = <tuple>keywords
-    if names == ("out",):
+    if <tuple>keywords == ("out",):
         return _call(self, arguments, count, <object>arguments[count])
-    cdef dict named = {name: <object>arguments[count + at] for at, name in enumerate(names)}
+    cdef dict named = by_keyword(arguments + count, keywords)
     out = named.pop("out", None)
-    ordered = _in_order(self, _as_tuple(arguments, count), named)
+    ordered = _in_order(self, tuple_of(arguments, count), named)
     return _call(self, PySequence_Fast_ITEMS(ordered), len(ordered), out)
 
 
@@ -267,7 +257,7 @@ cdef inline tuple _call(Executable self, PyObject** arguments, Py_ssize_t count,
             <object>arguments[index], Array
         )
     if traced:
-        return _inline(self, _as_tuple(arguments, count), out)
+        return _inline(self, tuple_of(arguments, count), out)
     return Executable.run(self, arguments, count, out, NULL)
 
 
@@ -302,10 +292,6 @@ cdef tuple _inline(Executable self, tuple arguments, object out):
     for target, result in zip(targets, results):
         as_var(target, graph)._assign(result)
     return targets
-
-
-cdef tuple _as_tuple(PyObject** items, Py_ssize_t count):
-    return tuple([<object>items[index] for index in range(count)])
 
 
 cdef inline int _check_count(Executable self, Py_ssize_t count) except -1:
@@ -344,17 +330,3 @@ cdef Plan _prepare(Executable self, Variants variants, tuple arguments):
         return _plan(self, variants, call, PySequence_Fast_ITEMS(arguments), len(arguments))
     finally:
         end_call(call)
-
-
-cdef tuple _declared_shape(object port, object open_size):
-    shape = [dim if isinstance(dim, int) else open_size for dim in port.shape or ()]
-    if port.shape is None or None in shape:
-        raise GraphError(f"input {port.name!r} has run-time sizes, so its shape must be given")
-    return tuple(shape)
-
-
-def _placeholder(shape, described):
-    """An argument of this shape that takes no memory."""
-    if isinstance(shape, (int, float)):
-        return shape
-    return np.broadcast_to(np.zeros((), described.dtype), shape)

@@ -50,8 +50,3 @@ cdef inline bint resolve(tuple sizes, int64_t count, int64_t* extents) noexcept:
         extents[unknown] = count // known
         known *= extents[unknown]
     return known == count
-
-
-cdef inline tuple one_or_many(tuple items):
-    """Takes `f(2, 3)` and `f((2, 3))` alike."""
-    return <tuple>items[0] if len(items) == 1 and type(items[0]) is tuple else items

@@ -8,12 +8,13 @@ that is traced, or has an argument that no signature can describe, goes to the f
 
 from typing import Any
 
+from mgrt._core.shortcuts import Shortcut
 from typing_extensions import TypeAlias
 
 MAX_JOINED: int = 8
 Role: TypeAlias = int
 
-class Fused:
+class Fused(Shortcut):
     """A function that runs on Tensors as one cached program, or with `views` as none.
 
     Arrays and floats are the program's operands. So are ints where the parameter is annotated as
@@ -24,8 +25,5 @@ class Fused:
     """
 
     def __init__(self, function, *, views: bool = False): ...
-    def __call__(self, /, *arguments, **keywords): ...
-    def __reduce__(self): ...
-    def __repr__(self): ...
 
 def _trace(fused: Fused, names: tuple[Any, ...], tokens: tuple[Any, ...], *operands): ...

@@ -9,14 +9,14 @@ cimport cython
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
-from mgrt._core.array cimport is_tracing
 from mgrt._core.container cimport Container, container_of
-from mgrt._core.env cimport Environment
+from mgrt._core.env cimport settings
 from mgrt._core.intake cimport as_tensor
 from mgrt._core.ndarrays cimport widest_number
 from mgrt._core.node cimport HOST, CompNode, as_node
@@ -38,27 +38,23 @@ from mgrt._core.recipes cimport (
     look_up,
     new_recipe,
 )
+from mgrt._core.shortcuts cimport Shortcut
 from mgrt._core.tensor cimport Tensor
+from mgrt._core.tracing cimport is_tracing
 from mgrt._core.trees cimport flatten
-from mgrt._core.vectorcall cimport call_by_vector, enable_vectorcall, forward, positional_count
+from mgrt._core.tuples cimport tuple_of
+from mgrt._core.vectorcall cimport enable_vectorcall, forward, positional_count
 
-from functools import update_wrapper
 from inspect import CO_VARARGS
 
 import numpy as np
 
 from mgrt._core import variants
-from mgrt._core.env import env as _env
 from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.program import Results
 
-cdef extern from "Python.h":
-    void Py_XDECREF(PyObject*)
-    void Py_INCREF(object)
-
 cnp.import_array()
 
-cdef Environment env = _env
 cdef int64_t MAX_SIZE = 1 << 31  # a program's arithmetic on a larger one could overflow
 cdef int64_t LARGE = variants.LARGE, SHORT = variants.SHORT_AXIS
 
@@ -100,7 +96,7 @@ cdef struct Reading:
 
 
 @cython.final
-cdef class Fused:
+cdef class Fused(Shortcut):
     """A function that runs on Tensors as one cached program, or with `views` as none.
 
     Arrays and floats are the program's operands. So are ints where the parameter is annotated as
@@ -110,34 +106,22 @@ cdef class Fused:
     or no array, later calls get the same.
     """
 
-    cdef void* vectorcall
-    cdef object function
     cdef bint views
     cdef bint creates         # whether it runs on the host even if it is given no Tensor
     cdef tuple names          # of the parameters
     cdef vector[Role] roles   # for each of those, and then for `*arguments`
     cdef Py_ssize_t positional
-    cdef dict __dict__
 
     def __init__(self, function, *, bint views=False):
         code, annotations = function.__code__, function.__annotations__
         count = code.co_argcount + code.co_kwonlyargcount
         rest = code.co_varnames[count] if code.co_flags & CO_VARARGS else None
-        self.function, self.views = function, views
+        Shortcut.__init__(self, function)
+        self.views = views
         self.names, self.positional = code.co_varnames[:count], code.co_argcount
         self.roles = [ROLES.get(annotations.get(name), SETTING) for name in (*self.names, rest)]
         self.creates = views or "Device" in annotations.values()
-        update_wrapper(self, function)
         enable_vectorcall(self, &self.vectorcall, _call)
-
-    def __call__(self, /, *arguments, **keywords):
-        return call_by_vector(self, arguments, <PyObject*>keywords)
-
-    def __reduce__(self):
-        return self.__qualname__
-
-    def __repr__(self):
-        return f"<function {self.__name__}>"
 
 
 cdef object _call(PyObject* fused, PyObject** arguments, size_t flags, PyObject* keywords):
@@ -172,7 +156,7 @@ cdef object _learn(
         if not recipe.learn_views(signature, result):
             return result
     else:
-        operands = tuple([<object>signature.operands[index] for index in range(signature.count)])
+        operands = tuple_of(signature.operands, signature.count)
         programs = container.variants(key, _trace)
         result = recipe.learn_program(programs, operands, reading.sizes, None)
     container.add(recipe, signature, key)
@@ -211,7 +195,7 @@ cdef inline bint _read(
     cdef Py_ssize_t count = positional_count(flags), position, place
     reading.node = NULL
     reading.sizes, reading.views, reading.large = 0, fused.views, False
-    begin(&reading.signature, <void*>fused, env.fingerprint)
+    begin(&reading.signature, <void*>fused, settings.fingerprint)
     for position in range(count):
         place = position if position < fused.positional else len(fused.names)
         if not _read_value(reading, <object>arguments[position], fused.roles[place], 0):

@@ -5,30 +5,13 @@
 from contextlib import contextmanager
 from typing import Any, Final
 
+from mgrt._core.constant import Constant
+
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import SizeContext
 from mgrt._core.provenance import Origin
 
 primitives: dict = {}
-
-class Constant:
-    """Elements that never change, in host memory.
-
-    `derived` is where the compiler keeps folded, packed and uploaded forms of them.
-    """
-
-    tensor: Final[Any]
-    array: Final[Any]
-    derived: Final[dict[Any, Any]]
-
-    def __init__(self, array): ...
-    @staticmethod
-    def sharing(tensor) -> Constant:
-        """Wraps a host Tensor that nothing will write to, without a copy."""
-
-    def __hash__(self): ...
-    def __eq__(self, other): ...
-    def __repr__(self): ...
 
 class Value:
     """One output of an operator."""

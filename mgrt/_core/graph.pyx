@@ -9,76 +9,22 @@ from itertools import count
 
 import numpy as np
 
-from mgrt._core.array cimport current_graph, swap_current_graph
 from mgrt._core.guards cimport SizeContext
 from mgrt._core.keys cimport typed_key
 from mgrt._core.provenance cimport location_of, users_code
 from mgrt._core.sizes cimport Expr
+from mgrt._core.tracing cimport current_graph, swap_current_graph
 
 from mgrt._core import errors, hooks
+from mgrt._core.constant import Constant
 from mgrt._core.errors import GraphError
-from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.guards import TraceError
 from mgrt._core.provenance import Origin, attach_origin, attach_tags, located, producer_of
 
-# Constants of up to this many bytes are compared by value.
-cdef Py_ssize_t SMALL_CONSTANT = 64
 cdef object graph_ids = count()
 
 # Every primitive, by name. `primitive.Primitive` adds itself.
 primitives: dict = {}
-
-
-cdef class Constant:
-    """Elements that never change, in host memory.
-
-    `derived` is where the compiler keeps folded, packed and uploaded forms of them.
-    """
-
-    cdef readonly object tensor
-    cdef readonly object array
-    cdef readonly dict derived
-    cdef object content  # what a small one is compared by
-    cdef object __weakref__
-
-    def __init__(self, array):
-        from mgrt._core.intake import from_numpy
-
-        check_unmasked(array)
-        self.hold(from_numpy(np.asarray(array), None, True))
-
-    @staticmethod
-    def sharing(tensor) -> Constant:
-        """Wraps a host Tensor that nothing will write to, without a copy."""
-        cdef Constant constant = Constant.__new__(Constant)
-        constant.hold(tensor)
-        return constant
-
-    cdef int hold(self, object tensor) except -1:
-        # Reading a Tensor is refused while tracing, because most of them can change.
-        traced = swap_current_graph(None)
-        try:
-            array = np.asarray(tensor).view()
-        finally:
-            swap_current_graph(traced)
-        array.flags.writeable = False
-        self.tensor, self.array, self.derived = tensor, array, {}
-        if array.nbytes <= SMALL_CONSTANT:
-            self.content = (array.dtype, array.shape, array.tobytes())
-        return 0
-
-    def __hash__(self):
-        return id(self) >> 4 if self.content is None else hash(self.content)
-
-    def __eq__(self, other):
-        if self is other:
-            return True
-        if type(other) is not Constant or self.content is None:
-            return False
-        return self.content == (<Constant>other).content
-
-    def __repr__(self):
-        return f"Constant({self.array.dtype}{list(self.array.shape)})"
 
 
 cdef class Value:
@@ -389,13 +335,14 @@ cdef class Graph:
         return op
 
     cpdef int check_visible(self, Value value) except -1:
+        if value.op.graph.finished:
+            raise TraceError(located(
+                f"{value.name} was kept from a trace that has ended, perhaps by a cache; "
+                "return it, or make it outside the compiled function"
+            ))
         if value.op.graph is not self:
             raise TraceError(located(
                 f"{value.name} belongs to graph {value.op.graph.id}, not to graph {self.id}"
-            ))
-        if self.finished:
-            raise TraceError(located(
-                f"{value.name} was kept from a trace that has ended; return it instead"
             ))
         if value.op.block is not None and not value.op.block.entered:
             raise TraceError(located(
@@ -419,12 +366,13 @@ cdef class Graph:
 
     cpdef Value add_constant(self, object constant):
         """The value of a `Constant`."""
-        cdef Constant known = <Constant?>constant
-        cdef Operator op = self.inserted.get(known)
+        if type(constant) is not Constant:
+            raise TypeError(f"expected a Constant, got {type(constant).__name__}")
+        cdef Operator op = self.inserted.get(constant)
         if op is None:
-            types = [(known.array.shape, known.array.dtype)]
-            op = self.inserted[known] = self.append(
-                primitives["constant"], (), (known,), types, None
+            types = [(constant.array.shape, constant.array.dtype)]
+            op = self.inserted[constant] = self.append(
+                primitives["constant"], (), (constant,), types, None
             )
         return op.output
 
@@ -438,7 +386,7 @@ cdef class Graph:
             value = self.literals[key] = self.add_constant(Constant(array))
         return value
 
-    def constant(self, Constant constant not None):
+    def constant(self, constant: Constant):
         """A Var that starts as `constant`."""
         from mgrt._core.var import Var
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from mgrt._core import probing
+from mgrt._core import forking, probing
 from mgrt._core.errors import DeviceError
 
 Instance = TypeVar("Instance")
@@ -19,7 +19,7 @@ class Handle:
         self.node = node
         self._instances: dict[object, Any] = {}
         self._blas: int | None = None
-        self._lock = threading.RLock()
+        self._lock = forking.new_lock(threading.RLock)
 
     @property
     def blas(self) -> int | None:

@@ -6,8 +6,11 @@ from typing import Any
 
 # (function, specs, sizes, node or None, options) -> Program
 compile: Callable[..., Any]
-# (executable) -> str; (executable, path); (executable) -> what `__reduce__` returns
+# (executable, graph, operator or value) -> str; (graph) -> str, for the other two
 to_json: Callable[..., Any]
+to_dot: Callable[..., Any]
+to_text: Callable[..., Any]
+# (executable, path); (executable) -> what `__reduce__` returns
 save: Callable[..., Any]
 reduce: Callable[..., Any]
 # (the Array API name of an operator or method) -> its function

@@ -2,16 +2,15 @@
 # mypy: disable-error-code="no-untyped-def, override, misc"
 """Where Tensors come from: other libraries' arrays, Python numbers, or only a shape."""
 
+from mgrt._core.shortcuts import Shortcut
+
 from mgrt._core.node import CompNode
 from mgrt._core.tensor import Tensor
 
-class Converter:
+class Converter(Shortcut):
     """Wraps `asarray`, so that its eager calls with no keyword need no Python frame."""
 
     def __init__(self, function): ...
-    def __call__(self, /, *arguments, **keywords): ...
-    def __reduce__(self): ...
-    def __repr__(self): ...
 
 def as_tensor(array: object) -> Tensor:
     """A Tensor itself, or one that shares (where it can) a NumPy or DLPack array."""

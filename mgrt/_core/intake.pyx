@@ -3,20 +3,18 @@
 cimport cython
 cimport numpy as cnp
 from cpython.object cimport PyObject
-from libc.stdint cimport int64_t
 
-from mgrt._core.array cimport is_tracing
-from mgrt._core.dtypes cimport BOOL, INT64, dtype_code, item_size, numpy_dtype
+from mgrt._core.dtypes cimport BOOL, INT64, dtype_code, numpy_dtype
 from mgrt._core.elements cimport write_number
 from mgrt._core.extents cimport read_axes
 from mgrt._core.layout cimport MAX_RANK, Axes
-from mgrt._core.ndarrays cimport code_of, may_write, refuse_masked, widest_number
+from mgrt._core.ndarrays cimport code_of, refuse_masked, widest_number
 from mgrt._core.node cimport HOST, CompNode, as_node
-from mgrt._core.tensor cimport Tensor, new_tensor, wrap
+from mgrt._core.shortcuts cimport Shortcut
+from mgrt._core.tensor cimport Tensor, new_tensor, over_ndarray
+from mgrt._core.tracing cimport is_tracing
 from mgrt._core.transfers cimport copy_of, moved_to
-from mgrt._core.vectorcall cimport call_by_vector, enable_vectorcall, forward, positional_count
-
-from functools import update_wrapper
+from mgrt._core.vectorcall cimport enable_vectorcall, forward, positional_count
 
 import numpy as np
 
@@ -54,25 +52,13 @@ cdef Tensor _from_numpy(object array, CompNode target, object copy):
     if not readable:
         source = np.array(source, numpy_dtype(code), order="C")
     # A queue reads too late: the caller may change the array once this returns.
-    cdef Tensor tensor = _shared(source, code, target if copy is False else HOST)
+    cdef Tensor tensor = over_ndarray(source, target if copy is False else HOST)
     return copy_of(tensor) if copy and target is HOST else moved_to(tensor, target)
-
-
-cdef inline Tensor _shared(cnp.ndarray array, int code, CompNode node):
-    cdef Axes steps
-    cdef bint contiguous = cnp.PyArray_IS_C_CONTIGUOUS(array)
-    cdef int axis
-    for axis in range(0 if contiguous else array.ndim):
-        steps[axis] = array.strides[axis] // item_size(code)
-    return wrap(
-        node, array, array.data, code, array.ndim, <int64_t*>array.shape,
-        <int64_t*>NULL if contiguous else &steps[0], may_write(array),
-    )
 
 
 cdef inline Tensor _from_host_array(object array):
     if cnp.PyArray_CheckExact(array) and cnp.PyArray_ISBEHAVED_RO(<cnp.ndarray>array):
-        return _shared(<cnp.ndarray>array, code_of(<cnp.ndarray>array), HOST)
+        return over_ndarray(<cnp.ndarray>array, HOST)
     return _from_numpy(array, HOST, None)
 
 
@@ -127,26 +113,12 @@ cdef Tensor _from_numbers(object nested, object dtype):
 
 
 @cython.final
-cdef class Converter:
+cdef class Converter(Shortcut):
     """Wraps `asarray`, so that its eager calls with no keyword need no Python frame."""
 
-    cdef void* vectorcall
-    cdef object function
-    cdef dict __dict__
-
     def __init__(self, function):
-        self.function = function
-        update_wrapper(self, function)
+        Shortcut.__init__(self, function)
         enable_vectorcall(self, &self.vectorcall, _convert)
-
-    def __call__(self, /, *arguments, **keywords):
-        return call_by_vector(self, arguments, <PyObject*>keywords)
-
-    def __reduce__(self):
-        return self.__qualname__
-
-    def __repr__(self):
-        return f"<function {self.__name__}>"
 
 
 cdef object _convert(PyObject* converter, PyObject** arguments, size_t flags, PyObject* keywords):

@@ -7,9 +7,8 @@ from mgrt._core.accounts cimport Account
 from mgrt._core.counters cimport counts
 from mgrt._core.env cimport settings
 from mgrt._core.node cimport CompNode
+from mgrt._core.provenance cimport users_location
 
-import os
-import sys
 import weakref
 from typing import NamedTuple
 
@@ -21,10 +20,12 @@ cdef extern from *:
     int leading_zeros "__builtin_clzll" (unsigned long long) nogil
 
 cdef int64_t LARGEST_BLOCK = 1 << 56
-cdef str PACKAGE = os.path.dirname(os.path.dirname(session.__file__)) + os.sep
+cdef int MOST_NESTED_RELEASES = 32
 
 cdef object allocators = weakref.WeakSet()
 cdef dict tracked = {}  # the id of a storage -> its Leak
+cdef int nested_releases = 0
+cdef list postponed_owners = []
 
 
 class Leak(NamedTuple):
@@ -234,10 +235,7 @@ def surviving_buffers() -> list[Leak]:
 
 
 cdef int _track(Storage storage) except -1:
-    frame = sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE):
-        frame = frame.f_back
-    location = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    location = users_location() or "no line of Python"
     tracked[<size_t><void*>storage] = Leak(storage.nbytes, storage.allocator.name, location)
     storage.tracked = True
 
@@ -253,6 +251,21 @@ cdef class Storage:
             if self.tracked:
                 del tracked[<size_t><void*>self]
             self.allocator.release(self.address, self.nbytes)
+        elif self.owner is not None:
+            _release_owner(self)
+
+
+cdef inline void _release_owner(Storage storage) noexcept:
+    """Memory that is lent back and forth forms a chain, which must not be freed by recursion."""
+    global nested_releases
+    if nested_releases >= MOST_NESTED_RELEASES:
+        postponed_owners.append(storage.owner)
+        return
+    nested_releases += 1
+    storage.owner = None
+    while nested_releases == 1 and postponed_owners:
+        postponed_owners.pop()
+    nested_releases -= 1
 
 
 cdef inline Storage _allocate(Allocator allocator, int64_t nbytes):

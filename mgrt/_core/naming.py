@@ -6,10 +6,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from mgrt._core.env import env
+from mgrt._core.env import MOST_THREADS, env
 from mgrt._core.errors import DeviceError
-
-MOST_THREADS = 256
 
 
 class Place(NamedTuple):

@@ -11,6 +11,8 @@ from typing import Any, Final
 
 from mgrt._core.handle import Handle
 
+dependents: dict = {}
+
 class Kernel:
     """Machine code at `address`, which stays loaded while `owner` lives."""
 
@@ -129,12 +131,8 @@ def open_nodes() -> list[CompNode]:
     """The nodes that have been opened, oldest first."""
 
 def finalized_error(name: str) -> BaseException: ...
-def finalize() -> None:
-    """Wait for all work, tell the dependents newest first, and close every node and session.
+def drop_operators(node: CompNode) -> None:
+    """Let go of a node's operator container and its handle."""
 
-    What was made on those nodes can only be freed from then on. Names give new nodes. The first
-    error of queued work or of a dependent is raised at the end.
-    """
-
-def _finalize_at_exit() -> None:
-    """Nothing is ever in flight on `cpu`, so it stays open for later handlers and destructors."""
+def close_nodes(closes_host: bool) -> None:
+    """From now on the open nodes refuse work, and their names give new ones."""

@@ -11,7 +11,6 @@ from libc.stdint cimport int64_t
 from mgrt._core.env cimport settings
 from mgrt._core.vectorcall cimport positional_count
 
-import atexit
 import threading
 import weakref
 from collections import deque
@@ -20,7 +19,7 @@ from contextlib import suppress
 from types import MethodType
 
 from mgrt._core import naming, session
-from mgrt._core.env import env, logger
+from mgrt._core.env import logger
 from mgrt._core.errors import DeviceError
 from mgrt._core.handle import Handle
 from mgrt._core.profiling import profiler
@@ -36,8 +35,10 @@ cdef Py_ssize_t MOST_FAILURES = 1024  # that a caller who never waits can pile u
 
 cdef dict nodes = {}       # by their own names
 cdef dict by_name = {}     # by every spelling seen, except those of the default device
-cdef dict dependents = {}  # what `on_finalize` was given, oldest first
 cdef object this_thread = threading.local()
+
+# What `on_finalize` was given, oldest first: each gives its callback, or None if that has died.
+dependents: dict = {}
 
 
 @cython.no_gc_clear
@@ -264,8 +265,10 @@ cdef class CompNode:
         self.held_count += 1
         self.backlog.append([self.held_count, None, needed])
         # Destructors call this, also where the driver may not be called. The entry then stays.
-        with suppress(DeviceError):
+        try:
             _collect(self, 0)
+        except DeviceError:  # not `suppress`, in whose Python code a destructor would lose Ctrl-C
+            pass
 
     cdef int check_open(self) except -1:
         if self.finalized:
@@ -472,56 +475,24 @@ def finalized_error(name: str) -> BaseException:
     )
 
 
-def finalize() -> None:
-    """Wait for all work, tell the dependents newest first, and close every node and session.
-
-    What was made on those nodes can only be freed from then on. Names give new nodes. The first
-    error of queued work or of a dependent is raised at the end.
-    """
-    _finalize(True)
+def drop_operators(CompNode node not None) -> None:
+    """Let go of a node's operator container and its handle."""
+    node.operators = node.library = None
 
 
-cdef int _finalize(bint closes_host) except -1:
-    cdef list errors = []
+def close_nodes(bint closes_host) -> None:
+    """From now on the open nodes refuse work, and their names give new ones."""
     cdef CompNode node
-    for node in open_nodes():
-        _attempt(node.synchronize, errors)
-    while dependents:
-        if (callback := dependents.popitem()[1]()) is not None:
-            _attempt(callback, errors)
-    for each in (session.engine, session.device):
-        _attempt(lambda: each.close(force=True), errors)
-    for node in open_nodes():
-        _attempt(node.synchronize, errors)
-        node.operators = node.library = None
-    for leak in env.leaks():
-        logger.warning("still allocated: %s", leak)
     closing = [node for node in open_nodes() if closes_host or node is not HOST]
     by_name.clear()
     for node in closing:
         node.finalized = True
         del nodes[node.name]
     for node in closing:
-        with suppress(DeviceError):  # a lost device was reported above
+        with suppress(DeviceError):  # a lost device was reported by the last wait for it
             node.drain()  # what other threads have queued meanwhile
         node.allocator.close()
     as_node("cpu")
-    if errors:
-        raise errors[0]
-
-
-cdef int _attempt(object action, list errors) except -1:
-    try:
-        action()
-    except Exception as error:
-        errors.append(error)
-
-
-def _finalize_at_exit() -> None:
-    """Nothing is ever in flight on `cpu`, so it stays open for later handlers and destructors."""
-    session.is_exiting = True
-    with suppress(DeviceError):  # a lost device was reported when it was used
-        _finalize(False)
 
 
 cdef object _construct(object cls, PyObject** arguments, size_t flags, PyObject* keywords):
@@ -533,4 +504,3 @@ cdef object _construct(object cls, PyObject** arguments, size_t flags, PyObject*
 # An extension type has no `__new__` that could return an existing object. Subclasses do not
 # inherit this slot, so they are constructed as usual.
 set_constructor(CompNode, <void*>_construct)
-atexit.register(_finalize_at_exit)

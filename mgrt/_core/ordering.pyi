@@ -5,4 +5,5 @@
 Claims wait only for earlier ones, so none starves or deadlocks. The GIL guards the list.
 """
 
-def _forget_claims() -> None: ...
+def _forget_other_threads() -> None:
+    """The thread that forked keeps its own claims: it may be inside a host callback."""

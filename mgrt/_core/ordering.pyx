@@ -13,8 +13,9 @@ cdef extern from "threads.h" namespace "mgrt":
     size_t thread_identity()
 
 cdef Claim* latest = NULL
-cdef int waiting = 0
-cdef object someone_left = threading.Condition()
+# A held lock for each thread that waits. Releasing one runs no Python code, in which a pending
+# Ctrl-C would be raised and lost.
+cdef list gates = []
 
 
 cdef int enter(Claim* claim) except -1:
@@ -37,8 +38,8 @@ cdef void leave(Claim* claim) noexcept:
         claim.later.earlier = claim.earlier
     else:
         latest = claim.earlier
-    if waiting:
-        _wake_waiters()
+    while gates:
+        gates.pop().release()
 
 
 cdef bint is_idle() noexcept:
@@ -46,22 +47,17 @@ cdef bint is_idle() noexcept:
 
 
 cdef int _wait(Claim* claim) except -1:
-    global waiting
-    waiting += 1
     try:
-        with someone_left:
-            while _blocked(claim):
-                someone_left.wait()
+        while True:
+            gate = threading.Lock()  # first, as making it may let other threads run
+            if not _blocked(claim):
+                return 0
+            gate.acquire()
+            gates.append(gate)
+            gate.acquire()
     except BaseException:
         leave(claim)
         raise
-    finally:
-        waiting -= 1
-
-
-cdef void _wake_waiters() noexcept:
-    with someone_left:
-        someone_left.notify_all()
 
 
 cdef bint _blocked(const Claim* claim) noexcept:
@@ -83,10 +79,14 @@ cdef bint _disturbs(const Claim* writer, const Claim* user) noexcept:
     return False
 
 
-def _forget_claims() -> None:
-    global latest, waiting, someone_left
-    latest = NULL
-    waiting, someone_left = 0, threading.Condition()
+def _forget_other_threads() -> None:
+    """The thread that forked keeps its own claims: it may be inside a host callback."""
+    cdef Claim* claim = latest
+    gates.clear()
+    while claim != NULL:
+        if claim.thread != thread_identity():
+            leave(claim)
+        claim = claim.earlier
 
 
-forking.child_resets.append(_forget_claims)
+forking.child_resets.append(_forget_other_threads)

@@ -11,7 +11,8 @@ from libc.stdint cimport int64_t, uint64_t
 from libcpp.atomic cimport atomic, memory_order_acquire, memory_order_relaxed, memory_order_release
 from libcpp.vector cimport vector
 
-from mgrt._core.env cimport settings
+from mgrt._core.clock cimport nanoseconds
+from mgrt._core.env cimport MAX_THREADS, settings
 from mgrt._core.node cimport Launch, Status, Step
 
 from mgrt._core import forking
@@ -28,7 +29,6 @@ cdef extern from "threads.h" namespace "mgrt" nogil:
     bint start_thread(void* (*main)(void*) noexcept nogil, void* argument)
     void relax()
     void yield_core()
-    int64_t nanoseconds()
     uint64_t float_mode()
     void set_float_mode(uint64_t mode)
     const uint64_t FLUSH_DENORMALS
@@ -37,7 +37,6 @@ cdef extern from "threads.h" namespace "mgrt" nogil:
 ctypedef void (*KernelFunction)(const int64_t*, int64_t, int64_t) noexcept nogil
 
 cdef enum:
-    MAX_THREADS = 256
     CHUNKS_PER_THREAD = 8
     SPINS_PER_CHECK = 32
 

@@ -3,6 +3,7 @@
 """The operator record, and the choice between running a primitive and inserting it in a graph."""
 
 import enum
+import inspect
 from typing import Any, Final
 
 from mgrt._core.tensor import Tensor
@@ -78,6 +79,8 @@ class Elementwise(Primitive):
     def __init__(self, name: str, arity: int, promote, body, *, vjp=None): ...
     def __call__(self, *operands): ...
     def __reduce__(self): ...
+    @property
+    def __signature__(self) -> inspect.Signature: ...
     def _updated(self, target: Tensor, other) -> bool:
         """Whether it did `target = self(target, other)` in the target's own memory."""
 

@@ -4,11 +4,11 @@ cimport cython
 from cpython.object cimport PyObject, PyTypeObject
 
 import enum
+import inspect
 import operator
 
 import numpy as np
 
-from mgrt._core.array cimport is_tracing
 from mgrt._core.container cimport run_operator
 from mgrt._core.elementwise cimport run_elementwise, run_in_place
 from mgrt._core.graph cimport Block, Graph, Operator, Value
@@ -16,6 +16,8 @@ from mgrt._core.guards cimport Size, SizeContext, as_dim
 from mgrt._core.intake cimport as_tensor
 from mgrt._core.keys cimport typed_key
 from mgrt._core.tensor cimport Tensor
+from mgrt._core.tracing cimport is_tracing
+from mgrt._core.tuples cimport tuple_of
 from mgrt._core.var cimport Var, as_var, converted, graph_of, new_var, new_view
 from mgrt._core.vectorcall cimport call_by_vector, enable_vectorcall, positional_count
 
@@ -186,6 +188,7 @@ cdef class Elementwise(Primitive):
     cdef dict promotions
     cdef tuple latest_types, latest_promotion
     cdef dict __dict__
+    cdef object __weakref__
 
     def __init__(self, str name not None, int arity, promote, body, *, vjp=None):
         Primitive.__init__(self, name, Kind.ELEMENTWISE, self._infer, body, vjp=vjp)
@@ -198,6 +201,12 @@ cdef class Elementwise(Primitive):
 
     def __reduce__(self):
         return _named, (self.name,)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        names = ["x"] if self.arity == 1 else [f"x{number + 1}" for number in range(self.arity)]
+        kind = inspect.Parameter.POSITIONAL_ONLY
+        return inspect.Signature([inspect.Parameter(name, kind) for name in names])
 
     def _updated(self, Tensor target not None, other) -> bool:
         """Whether it did `target = self(target, other)` in the target's own memory."""
@@ -313,7 +322,7 @@ cdef object _call_elementwise(
         traced |= kind == <PyTypeObject*>Var or kind == <PyTypeObject*>Size
     if not traced:
         return run_elementwise(primitive, arguments, count)
-    cdef tuple operands = tuple([<object>arguments[position] for position in range(count)])
+    cdef tuple operands = tuple_of(arguments, count)
     cdef Var result = primitive.trace(graph_of(operands), operands, ())
     result.is_weak, result._size = False, None
     return result

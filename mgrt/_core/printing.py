@@ -26,6 +26,7 @@ class Channel:
     """Messages are written in the order in which they were sent."""
 
     def __init__(self) -> None:
+        self._lock = forking.new_lock()
         self._reset()
         forking.child_resets.append(self._reset)
 
@@ -33,7 +34,6 @@ class Channel:
         self._messages: queue.Queue[Callable[[], None]] = queue.Queue(MOST_WAITING)
         self._writer: threading.Thread | None = None
         self._error: BaseException | None = None
-        self._lock = threading.Lock()
 
     def send(
         self, render: Callable[..., str], arrays: Sequence[Any] = (), file: Destination = None

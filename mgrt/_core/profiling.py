@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -31,6 +30,7 @@ class Profiler:
 
     def __init__(self) -> None:
         self._records: deque[Record] = deque(maxlen=MOST_RECORDS)
+        self._lock = forking.new_lock()
         self._forget_pending()
         forking.child_resets.append(self._forget_pending)
 
@@ -110,7 +110,6 @@ class Profiler:
     def _forget_pending(self) -> None:
         self._pending: deque[tuple[str, Any, Any]] = deque()
         self._origins: dict[Any, tuple[Any, float]] = {}  # an event of each node, and its time
-        self._lock = threading.Lock()
 
 
 profiler = Profiler()

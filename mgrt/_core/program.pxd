@@ -2,10 +2,10 @@ cimport cython
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
+from mgrt._core.evaluator cimport Evaluator
 from mgrt._core.memory cimport Storage
 from mgrt._core.node cimport CompNode, External, Launcher, Patch, Step
 from mgrt._core.planner cimport Arena, Buffer
-from mgrt._core.sizes cimport Evaluator
 
 cdef class Plan
 cdef class Context

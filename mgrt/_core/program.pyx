@@ -15,11 +15,11 @@ from libcpp.vector cimport vector
 
 from mgrt._core.counters cimport counts
 from mgrt._core.dtypes cimport dtype_code, item_size
+from mgrt._core.evaluator cimport Evaluator
 from mgrt._core.guard_pages cimport Scattered, guarded, temporary_address
 from mgrt._core.memory cimport Allocator, Storage, allocate
 from mgrt._core.node cimport CompNode, External, Kernel, Launch, Patch, Step
-from mgrt._core.planner cimport Buffer, place
-from mgrt._core.sizes cimport Evaluator
+from mgrt._core.planner cimport Arena, Buffer, place
 from mgrt._core.tensor cimport Tensor
 
 from collections.abc import Callable, Sequence
@@ -114,8 +114,8 @@ cdef class Program:
 
         self.symbols, self.hints = tuple(sizes.symbols), dict(sizes.hints)
         self.used_symbols = frozenset().union(*map(symbols_of, [*dims, *sizes.guards]))
-        self.guards = Evaluator(self.symbols, sizes.guards)
         try:
+            self.guards = Evaluator(self.symbols, sizes.guards)
             self.sizes = Evaluator(self.symbols, dims)
         except OverflowError:
             raise _too_large() from None
@@ -353,6 +353,9 @@ cdef int _place_on(Plan plan, int node) except -1:
     cdef vector[Buffer] buffers
     cdef vector[int64_t] offsets
     cdef size_t index
+    if program.temporaries.empty():  # as most eager programs are
+        plan.totals.push_back(Arena(0, 0))
+        return 0
     for index in range(program.temporaries.size()):
         buffers.push_back(_planned(plan, index))
         if program.homes[program.first_temporary + index] != node:

@@ -8,7 +8,7 @@ from bisect import bisect_right
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from mgrt._core.array cimport current_graph
+from mgrt._core.tracing cimport current_graph
 
 from mgrt._core import errors
 
@@ -74,6 +74,12 @@ cdef str location_of(object code, int instruction):
     return f"{code.co_filename}:{PyCode_Addr2Line(<PyCodeObject*>code, instruction)}"
 
 
+cdef str users_location():
+    cdef int instruction = 0
+    code = users_code(&instruction)
+    return location_of(code, instruction)
+
+
 cdef str _tags(tuple trackers):
     return "in " + " > ".join([repr(tag) for tag in trackers])
 
@@ -90,12 +96,10 @@ cdef str _remark(str location, tuple trackers, object forward):
 
 def located(message: str, source=None) -> str:
     """`message` with the source line and tags of an operator, or of the user's code now running."""
-    cdef int instruction = 0
     if source is None:
         graph = current_graph()
         if graph is None:
-            code = users_code(&instruction)
-            return message + _remark(location_of(code, instruction), (), None)
+            return message + _remark(users_location(), (), None)
         source = graph.pending(None)
     return message + _remark(source.location, source.trackers, source.forward)
 

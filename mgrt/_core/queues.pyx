@@ -9,6 +9,7 @@ from libc.stdlib cimport free
 from libc.string cimport memcpy
 
 from mgrt._core.accounts cimport open_account
+from mgrt._core.clock cimport nanoseconds
 from mgrt._core.cpu cimport HostHeap
 from mgrt._core.env cimport settings
 from mgrt._core.guard_pages cimport guarded, unmap_block
@@ -27,9 +28,6 @@ from mgrt._core.node cimport (
     new_job,
 )
 from mgrt._core.worker cimport Worker, open_worker
-
-cdef extern from "threads.h" namespace "mgrt" nogil:
-    int64_t nanoseconds()
 
 
 cdef void _copy(const int64_t* arguments, int64_t first, int64_t last) noexcept nogil:

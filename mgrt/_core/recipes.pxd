@@ -17,6 +17,7 @@ cdef enum:
     MAX_WORDS = 256  # a power of two
     MAX_SIGNED = 64  # operands
     BUCKET_BITS = 11
+    SEEN_BITS = 16
 
 # The low byte of a word that starts an argument. All are odd, which no object's address is.
 cdef enum Tag:
@@ -81,6 +82,9 @@ cdef class Recipe:
 cdef class RecipeBook:
     cdef PyObject* buckets[1 << BUCKET_BITS]  # borrowed from `recipes`
     cdef list recipes
+    cdef bint overflowed
+    cdef uint64_t seen[1 << (SEEN_BITS - 6)]  # a bit for each recent call that was turned away
+    cdef int turned_away
 
     cdef int add(self, Recipe recipe, const Signature* signature, object kept) except -1
 
@@ -141,12 +145,12 @@ cdef inline bint add_number(Signature* signature, object number) except -1:
     return not overflow
 
 
-cdef inline size_t bucket_of(const Signature* signature) noexcept:
-    return signature.hash * 0x9E3779B97F4A7C15ULL >> (64 - <int>BUCKET_BITS)
+cdef inline size_t hash_bits(const Signature* signature, int bits) noexcept:
+    return signature.hash * 0x9E3779B97F4A7C15ULL >> (64 - bits)
 
 
 cdef inline Recipe look_up(RecipeBook book, const Signature* signature):
-    cdef PyObject* found = book.buckets[bucket_of(signature)]
+    cdef PyObject* found = book.buckets[hash_bits(signature, BUCKET_BITS)]
     cdef int64_t index, differences
     while found != NULL and found != <PyObject*>None:
         if <int64_t>(<Recipe>found).words.size() == signature.length:

@@ -7,7 +7,11 @@ recipe costs a plan and no compilation.
 """
 
 class RecipeBook:
-    """A hash table that starts afresh when it is full."""
+    """A hash table that starts afresh when it is full.
+
+    Once that has happened, it takes a recipe only for a call that it has lately turned away. Calls
+    whose shapes never recur then neither pay for being kept nor push out those that do.
+    """
 
     def __init__(self): ...
 

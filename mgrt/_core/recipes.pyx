@@ -34,24 +34,41 @@ cdef enum:
 
 
 cdef class RecipeBook:
-    """A hash table that starts afresh when it is full."""
+    """A hash table that starts afresh when it is full.
+
+    Once that has happened, it takes a recipe only for a call that it has lately turned away. Calls
+    whose shapes never recur then neither pay for being kept nor push out those that do.
+    """
 
     def __cinit__(self):
         self.recipes = []
 
     cdef int add(self, Recipe recipe, const Signature* signature, object kept) except -1:
-        if signature.length > MAX_WORDS:
+        if signature.length > MAX_WORDS or (self.overflowed and not _recurs(self, signature)):
             return 0
         if len(self.recipes) >= MAX_RECIPES:
             memset(self.buckets, 0, sizeof(self.buckets))
-            self.recipes = []
+            self.overflowed, self.recipes = True, []
         recipe.words.assign(signature.words, signature.words + signature.length)
         recipe.kept = kept
         self.recipes.append(recipe)
-        cdef size_t bucket = bucket_of(signature)
+        cdef size_t bucket = hash_bits(signature, BUCKET_BITS)
         if self.buckets[bucket] != NULL:
             recipe.next = <Recipe>self.buckets[bucket]
         self.buckets[bucket] = <PyObject*>recipe
+
+
+cdef bint _recurs(RecipeBook book, const Signature* signature) noexcept:
+    """Whether a call has been seen lately. If not, it has now."""
+    cdef size_t bit = hash_bits(signature, SEEN_BITS)
+    if book.seen[bit >> 6] >> (bit & 63) & 1:
+        return True
+    if book.turned_away == MAX_RECIPES:
+        memset(book.seen, 0, sizeof(book.seen))
+        book.turned_away = 0
+    book.seen[bit >> 6] |= <uint64_t>1 << (bit & 63)
+    book.turned_away += 1
+    return False
 
 
 cdef Recipe new_recipe(CompNode node):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mgrt._core import forking
 from mgrt._core.node import CompNode, Outcome
 
 
@@ -71,7 +71,7 @@ class Pending:
     """The runs of one executable that have not ended, and the first unreported one that failed."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = forking.new_lock()
         self._running: deque[Progress] = deque()
         self._failed: Progress | None = None
 

@@ -46,11 +46,10 @@ class Session:
         self.is_open = False  # no property, so that an allocation can ask without a Python frame
         self._holds: list[Hold] = []
         self._first_use = Hold(self)
-        self._lock = threading.Lock()
+        self._lock = forking.new_lock()
         # Each thread's holds, stale ones too, so that `close` knows whose turn it is.
         self._own = _OwnHolds()
         self._unpaired: list[Hold] = []  # live holds from `open`, of every thread
-        forking.child_resets.append(self._forget_lock)
 
     def use(self) -> None:
         """Open it, if it is closed, on behalf of a user who has not asked to."""
@@ -109,9 +108,6 @@ class Session:
             for closer in self.closers:
                 closer()
             logger.debug("closed the %s session", self.name)
-
-    def _forget_lock(self) -> None:
-        self._lock = threading.Lock()
 
 
 class _OwnHolds(threading.local):

@@ -54,17 +54,6 @@ class Expr:
 
     def __repr__(self): ...
 
-class Evaluator:
-    """Computes `dims` from the values of `symbols`, without the GIL."""
-
-    symbol_count: Final[int]
-    result_count: Final[int]
-    scratch_count: Final[int]
-
-    def __init__(self, symbols, dims): ...
-    def evaluate(self, values) -> list[int]:
-        """The value of each Dim."""
-
 def symbol(name: str, lowest: int | None = 0) -> Expr:
     """A run-time size of at least `lowest`. Symbols of equal name and range are the same."""
 

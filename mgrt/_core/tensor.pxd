@@ -44,5 +44,7 @@ cdef Tensor wrap(
     CompNode node, object owner, char* data, int code, int rank, const int64_t* extents,
     const int64_t* steps, bint writable,
 )
+# A tensor over the memory of an aligned NumPy array in native byte order.
+cdef Tensor over_ndarray(object given, CompNode node)
 # A read-only view that repeats `source` as broadcasting does.
 cdef Tensor stretched(Tensor source, int rank, const int64_t* extents)

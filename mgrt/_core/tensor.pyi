@@ -2,8 +2,8 @@
 # mypy: disable-error-code="no-untyped-def, override, misc"
 """`Tensor`: an array on a comp node, and its views.
 
-Its operators and most of its methods are `Array`'s. `transfers` copies its elements and `intake`
-makes one from other data; as its methods need both, those two and this module cimport each other.
+Its operators and most of its methods are `Array`'s. `transfers` copies its elements, into Tensors
+that it makes, so that module and this one cimport each other.
 """
 
 from typing import Any, Final
@@ -66,7 +66,7 @@ class Tensor(Array, Buffer):
         """This tensor if it is on `device`, else a copy that is."""
 
     def _assign(self, value: object) -> None:
-        """Overwrite the elements with those of an array of this dtype, broadcast to this shape."""
+        """Overwrite the elements with those of a Tensor of this dtype, broadcast to this shape."""
 
     def _took(self, result: object) -> bool:
         """Whether it took the result of an in-place operator, as one of its own dtype can be."""

@@ -1,7 +1,7 @@
 """`Tensor`: an array on a comp node, and its views.
 
-Its operators and most of its methods are `Array`'s. `transfers` copies its elements and `intake`
-makes one from other data; as its methods need both, those two and this module cimport each other.
+Its operators and most of its methods are `Array`'s. `transfers` copies its elements, into Tensors
+that it makes, so that module and this one cimport each other.
 """
 
 cimport cython
@@ -12,22 +12,22 @@ from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from mgrt._core.array cimport Array, current_graph, is_tracing
+from mgrt._core.array cimport Array
 from mgrt._core.dtypes cimport item_size, numpy_dtype
 from mgrt._core.elements cimport is_number, is_small_int, read_number, write_number
-from mgrt._core.extents cimport as_tuple, checked_count, one_or_many, read_axes, resolve
-from mgrt._core.intake cimport as_tensor
+from mgrt._core.extents cimport as_tuple, checked_count, read_axes, resolve
 from mgrt._core.layout cimport Axes, Span, reshape_steps, span_of
 from mgrt._core.memory cimport Storage, allocate, borrow
-from mgrt._core.ndarrays cimport ndarray_over
+from mgrt._core.ndarrays cimport code_of, may_write, ndarray_over
 from mgrt._core.node cimport HOST, CompNode, as_node
 from mgrt._core.subscripts cimport Selection, get_item, select, set_item
+from mgrt._core.tracing cimport current_graph, is_tracing
 from mgrt._core.transfers cimport SMALL_COPY, assign, copy_of, copy_on_host, is_free, moved_to
+from mgrt._core.tuples cimport one_or_many
 
 import numpy as np
 
 from mgrt._core.errors import GraphError
-from mgrt._core.intake import from_numpy
 from mgrt._core.ndarrays import check_unmasked
 
 cdef extern from *:
@@ -159,6 +159,7 @@ cdef class Tensor(Array):
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None) -> object:
         from mgrt._core.dlpack import export  # which cimports this module
 
+        _refuse_stale_read()
         return export(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -180,6 +181,8 @@ cdef class Tensor(Array):
         }
 
     def __reduce__(self):
+        from mgrt._core.intake import from_numpy  # which cimports this module
+
         return from_numpy, (self.numpy(), self.device, True)
 
     def __format__(self, spec: str) -> str:
@@ -201,8 +204,8 @@ cdef class Tensor(Array):
         return moved_to(self, node)
 
     def _assign(self, value: object) -> None:
-        """Overwrite the elements with those of an array of this dtype, broadcast to this shape."""
-        assign(self, as_tensor(value))
+        """Overwrite the elements with those of a Tensor of this dtype, broadcast to this shape."""
+        assign(self, <Tensor?>value)
 
     def _took(self, result: object) -> bool:
         """Whether it took the result of an in-place operator, as one of its own dtype can be."""
@@ -429,6 +432,34 @@ cdef Tensor wrap(
     return tensor
 
 
+cdef Tensor over_ndarray(object given, CompNode node):
+    cdef cnp.ndarray array = <cnp.ndarray>given
+    cdef Axes steps
+    cdef bint contiguous = cnp.PyArray_IS_C_CONTIGUOUS(array)
+    cdef int code = code_of(array), axis
+    for axis in range(0 if contiguous else array.ndim):
+        steps[axis] = array.strides[axis] // item_size(code)
+    return wrap(
+        node, _first_lender(array), array.data, code, array.ndim, <int64_t*>array.shape,
+        <int64_t*>NULL if contiguous else &steps[0], may_write(array),
+    )
+
+
+cdef inline object _first_lender(object array):
+    """What keeps an array's memory alive, so that trips to NumPy and back do not form a chain."""
+    holder = array
+    while holder is not None:
+        if type(holder) is Tensor and (<Tensor>holder)._storage.allocator is None:
+            return (<Tensor>holder)._storage.owner
+        if type(holder) is memoryview:
+            holder = holder.obj
+        elif cnp.PyArray_Check(holder) and not cnp.PyArray_CHKFLAGS(holder, cnp.NPY_ARRAY_OWNDATA):
+            holder = cnp.get_array_base(<cnp.ndarray>holder)
+        else:
+            break
+    return array
+
+
 cdef Tensor stretched(Tensor source, int rank, const int64_t* extents):
     cdef Axes steps
     cdef int axis, old
@@ -497,7 +528,7 @@ cdef bint _assigned(Tensor tensor, const Selection* selection, object value) exc
         check_unmasked(value)
         value = np.asarray(value, numpy_dtype(tensor.code))
     if cnp.PyArray_CheckExact(value) and value.dtype is numpy_dtype(tensor.code):
-        value = as_tensor(value)
+        value = over_ndarray(value, HOST) if cnp.PyArray_ISALIGNED(value) else value
     if type(value) is not Tensor or (<Tensor>value).code != tensor.code:
         return False
     if (<Tensor>value).rank > selection.rank:

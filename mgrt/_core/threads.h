@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <cstdint>
 #include <ctime>
 
@@ -114,10 +113,5 @@ inline uintptr_t thread_identity() {
 }
 
 inline void yield_core() { sched_yield(); }
-
-inline int64_t nanoseconds() {
-    using namespace std::chrono;
-    return duration_cast<std::chrono::nanoseconds>(steady_clock::now().time_since_epoch()).count();
-}
 
 }  // namespace mgrt

@@ -7,13 +7,13 @@ back through each view's `write_back` to the root, and the root's other views ar
 when they are next read. So writes take effect in program order, as they do on Tensors.
 """
 
-from contextlib import contextmanager
 from typing import Any, Final
 
 import numpy as np
+from mgrt._core.constant import Constant
 
 from mgrt._core.array import Array
-from mgrt._core.graph import Constant, Graph, Value
+from mgrt._core.graph import Graph, Value
 
 class Var(Array):
     """An array in a graph. It has a shape and a dtype, but no elements until the graph runs."""
@@ -104,13 +104,6 @@ class Var(Array):
 
     def _view(self, primitive, attributes: tuple[Any, ...]) -> Var:
         """A Var that aliases this one through a primitive that has a `write_back`."""
-
-def current_graph() -> Graph | None:
-    """The graph that this thread is tracing, or None."""
-
-@contextmanager
-def untraced():
-    """A scope in which operations on Tensors run at once, even in the middle of a trace."""
 
 def graph_of(operands: object) -> Graph:
     """The graph that an operation on these belongs to, or None if it runs at once."""

@@ -8,20 +8,19 @@ when they are next read. So writes take effect in program order, as they do on T
 cimport cython
 from cpython.object cimport PyObject
 
-from contextlib import contextmanager
-
 import numpy as np
 
-from mgrt._core.array cimport Array, swap_current_graph
-from mgrt._core.array cimport current_graph as traced_graph
+from mgrt._core.array cimport Array
 from mgrt._core.graph cimport Block, Graph, Value
 from mgrt._core.guards cimport Size, as_dim
+from mgrt._core.tracing cimport current_graph
 
 from mgrt._core import hooks, numbers, numpy_names
 from mgrt._core.aliasing import Layout
 from mgrt._core.array import set_traced_type
+from mgrt._core.constant import Constant
 from mgrt._core.errors import GraphError
-from mgrt._core.graph import Constant, primitives
+from mgrt._core.graph import primitives
 from mgrt._core.guards import TraceError
 from mgrt._core.node import as_node
 from mgrt._core.provenance import located
@@ -29,21 +28,6 @@ from mgrt._core.provenance import located
 cdef object BOOL = np.dtype(np.bool_)
 cdef object INT64 = np.dtype(np.int64)
 cdef object FLOAT64 = np.dtype(np.float64)
-
-
-def current_graph() -> Graph | None:
-    """The graph that this thread is tracing, or None."""
-    return traced_graph()
-
-
-@contextmanager
-def untraced():
-    """A scope in which operations on Tensors run at once, even in the middle of a trace."""
-    graph = swap_current_graph(None)
-    try:
-        yield
-    finally:
-        swap_current_graph(graph)
 
 
 @cython.final
@@ -386,7 +370,7 @@ cdef int _write(Var var, Value value) except -1:
 
 cpdef Graph graph_of(object operands):
     """The graph that an operation on these belongs to, or None if it runs at once."""
-    graph = traced_graph()
+    graph = current_graph()
     if graph is not None:
         return graph
     for operand in operands:

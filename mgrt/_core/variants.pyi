@@ -7,8 +7,6 @@ rank, kind), its value if it is a Python int, and an extent and a step (0 if con
 variant is a pattern over those words, each fixed or a symbol, with the program compiled for it.
 """
 
-from typing import Any
-
 from typing_extensions import TypeAlias
 
 from mgrt._core.program import Program
@@ -28,6 +26,3 @@ class Variants:
     def __init__(self, function, options, symbolic: bool, strided: bool): ...
     def programs(self) -> list[Program]:
         """Every program that is cached."""
-
-def check_port(port: object, dtype: object, dims: tuple[Any, ...]) -> None:
-    """Raise GraphError if an array cannot be a declared input. Symbolic dims are let through."""

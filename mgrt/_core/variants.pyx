@@ -11,21 +11,20 @@ from libc.stdint cimport UINT64_MAX, int64_t, uint64_t
 from libcpp.vector cimport vector
 
 from mgrt._core.call cimport Argument, Call
-from mgrt._core.dtypes cimport INT64, dtype_code, item_size, numpy_dtype
-from mgrt._core.env cimport Environment
+from mgrt._core.dtypes cimport INT64, item_size, numpy_dtype
+from mgrt._core.env cimport settings
+from mgrt._core.extents cimport as_tuple
 from mgrt._core.program cimport Plan, Program
 
 from itertools import islice
 
 from mgrt._core import hooks
-from mgrt._core.env import env as _env
 from mgrt._core.errors import GraphError
 from mgrt._core.forking import compiler_lock
 from mgrt._core.guards import SizeContext
+from mgrt._core.ports import check_port
 from mgrt._core.program import ArgumentSpec
 from mgrt._core.sizes import symbol
-
-cdef Environment env = _env
 
 cdef enum:
     MAX_PLANS = 512
@@ -179,7 +178,7 @@ cdef inline int _sign(Call call, uint64_t keyed_ints) except -1:
     if call.signature.size() != length:
         call.signature.resize(length)
     cdef int64_t* words = call.signature.data()
-    words[0], words[1], length = <int64_t><void*>call.node, env.fingerprint, 2
+    words[0], words[1], length = <int64_t><void*>call.node, settings.fingerprint, 2
     for index in range(call.arguments.size()):
         argument = &call.arguments[index]
         words[length] = _header(argument)
@@ -241,24 +240,8 @@ cdef Plan _new_plan(Variants variants, Call call):
 
 cdef int _check_declared(Call call, size_t index) except -1:
     cdef const Argument* argument = &call.arguments[index]
-    check_port(call.ports[index], numpy_dtype(argument.code), _shape(argument))
-
-
-def check_port(port: object, dtype: object, dims: tuple) -> None:
-    """Raise GraphError if an array cannot be a declared input. Symbolic dims are let through."""
-    if dtype_code(port.dtype) != dtype_code(dtype):
-        raise GraphError(f"input {port.name!r} must have dtype {port.dtype}, not {dtype}")
-    if port.shape is None:
-        return
-    fits = len(port.shape) == len(dims)
-    for declared, dim in zip(port.shape, dims):
-        fits = fits and not (isinstance(declared, int) and type(dim) is int and declared != dim)
-    if not fits:
-        raise GraphError(f"input {port.name!r} must have shape {tuple(port.shape)}, not {dims}")
-
-
-cdef tuple _shape(const Argument* argument):
-    return tuple([argument.extents[axis] for axis in range(argument.rank)])
+    shape = as_tuple(argument.extents, argument.rank)
+    check_port(call.ports[index], numpy_dtype(argument.code), shape)
 
 
 cdef Plan _compile_variant(Variants variants, Family family, Call call):

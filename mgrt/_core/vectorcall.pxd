@@ -25,3 +25,12 @@ cdef extern from *:
 # Makes calls of `self` go to `function`. `field` is a member of `self`, whose class is final.
 cdef inline void enable_vectorcall(object self, void** field, Vectorcall function) noexcept:
     install_vectorcall(self, field, <void*>function)
+
+
+# The keyword arguments, whose `values` follow the positional ones. `names` may be NULL.
+cdef inline dict by_keyword(PyObject** values, PyObject* names):
+    cdef dict keywords = {}
+    cdef Py_ssize_t index
+    for index in range(0 if names == NULL else len(<tuple>names)):
+        keywords[(<tuple>names)[index]] = <object>values[index]
+    return keywords

@@ -7,6 +7,7 @@ from libcpp.atomic cimport atomic
 from libcpp.deque cimport deque
 from libcpp.vector cimport vector
 
+from mgrt._core.clock cimport nanoseconds
 from mgrt._core.env cimport settings
 from mgrt._core.node cimport Launch, Status, Step
 from mgrt._core.pool cimport Pool, open_pool, run_steps
@@ -28,7 +29,6 @@ cdef extern from "threads.h" namespace "mgrt" nogil:
     bint start_thread(void* (*main)(void*) noexcept nogil, void* argument)
     uintptr_t thread_identity()
     void yield_core()
-    int64_t nanoseconds()
     const int64_t SPIN_NANOSECONDS
 
 cdef int64_t MOST_QUEUED = 1 << 14  # batches; a caller that gets further ahead waits

@@ -12,11 +12,11 @@ from tokenize import TokenError
 
 import numpy as np
 
-from mgrt._core.call import convert
 from mgrt._core.dtypes import NAMES
 from mgrt._core.errors import Error
-from mgrt._core.executable import Executable, Port
+from mgrt._core.executable import Executable
 from mgrt._core.limits import MAX_BYTES, MAX_RANK
+from mgrt._core.ports import Port, convert
 from mgrt.loading import load
 
 

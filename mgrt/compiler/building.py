@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from mgrt._core import counters
+from mgrt._core.constant import Constant
 from mgrt._core.forking import compiler_lock
-from mgrt._core.graph import Constant
 from mgrt._core.node import CompNode, Kernel
 from mgrt._core.program import StepSpec
 from mgrt._core.sizes import substitute

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mgrt._core.graph import Constant, symbols_in
+from mgrt._core.constant import Constant
+from mgrt._core.graph import symbols_in
 from mgrt._core.primitive import CONSTANT
 from mgrt._core.sizes import product
 from mgrt.compiler.flow import Node

@@ -6,7 +6,8 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
-from mgrt._core.graph import Constant, symbols_in
+from mgrt._core.constant import Constant
+from mgrt._core.graph import symbols_in
 from mgrt._core.limits import MAX_FOLDED_ELEMENTS, MAX_FOLDED_RATIO
 from mgrt._core.primitive import CONSTANT, Kind
 from mgrt._core.sizes import product

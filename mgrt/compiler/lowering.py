@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from mgrt._core.graph import Constant, Operator
+from mgrt._core.constant import Constant
+from mgrt._core.graph import Operator
 from mgrt._core.guards import SizeContext
 from mgrt._core.primitive import CONSTANT, Kind
 from mgrt._core.sizes import Expr, symbols_of

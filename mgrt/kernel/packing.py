@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from mgrt._core import sizes
-from mgrt._core.graph import Constant
+from mgrt._core.constant import Constant
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, substitute
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import Nest, Store, length_of, row_major

@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 
+from mgrt._core.constant import Constant
 from mgrt._core.errors import ModelError
-from mgrt._core.graph import Constant
 from mgrt.onnx.model import Body, Subgraph
 from mgrt.onnx.protos import AttributeProto, NodeProto
 from mgrt.onnx.registry import Floats, Ints, Lengths

@@ -11,7 +11,8 @@ from mgrt._core.executable import Executable
 from mgrt._core.graph import Operator, Value
 from mgrt._core.primitive import CONSTANT, Kind
 from mgrt._core.sizes import Expr
-from mgrt._core.var import Var, current_graph, untraced
+from mgrt._core.tracing import current_graph, untraced
+from mgrt._core.var import Var
 from mgrt.transforms.options import GraphOptions
 from mgrt.transforms.replay import Replay
 

@@ -11,11 +11,12 @@ import numpy as np
 
 from mgrt import ops
 from mgrt._core import var
+from mgrt._core.constant import Constant
 from mgrt._core.errors import ModelError
-from mgrt._core.graph import Constant
 from mgrt._core.guards import Size, TraceError, as_dim
 from mgrt._core.limits import MAX_PARTS, MAX_SIZE_TERMS, check_limit, count_terms
 from mgrt._core.tensor import Tensor
+from mgrt._core.tracing import current_graph
 from mgrt._core.var import Var
 from mgrt.kernel.scalar import is_float
 from mgrt.onnx.evaluation import evaluate
@@ -121,7 +122,7 @@ def is_small(shape: Sequence[Length]) -> bool:
 
 def as_var(edge: Edge) -> Var:
     """An edge as a value in the graph that is being traced."""
-    graph = var.current_graph()
+    graph = current_graph()
     assert graph is not None
     if isinstance(edge, Constant):
         return graph.constant(edge)

@@ -7,11 +7,12 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from mgrt._core.constant import Constant
 from mgrt._core.errors import GraphError
-from mgrt._core.executable import Executable, Port
-from mgrt._core.graph import Constant
+from mgrt._core.executable import Executable
 from mgrt._core.intake import from_numpy
 from mgrt._core.node import CompNode
+from mgrt._core.ports import Port
 from mgrt._core.sizes import symbol
 from mgrt._core.var import Var
 from mgrt.kernel.scalar import is_float

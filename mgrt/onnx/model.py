@@ -12,7 +12,8 @@ from typing import Any, Protocol
 from mgrt._core.errors import GraphError, ModelError
 from mgrt._core.limits import check_extent, check_shape
 from mgrt._core.tensor import Tensor
-from mgrt._core.var import Var, current_graph
+from mgrt._core.tracing import current_graph
+from mgrt._core.var import Var
 from mgrt.onnx.known import Edge, as_var, describe
 
 # How many nodes this trace has built. A loop builds its body many times.

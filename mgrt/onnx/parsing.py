@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from mgrt._core.constant import Constant
 from mgrt._core.errors import ModelError
-from mgrt._core.graph import Constant
 from mgrt._core.limits import LimitError, check_extent
 from mgrt._core.node import CompNode
-from mgrt._core.var import untraced
+from mgrt._core.tracing import untraced
 from mgrt.onnx import functions
 from mgrt.onnx.attributes import read_attributes
 from mgrt.onnx.known import Edge

@@ -13,9 +13,9 @@ import numpy as np
 
 from mgrt._core.env import env
 from mgrt._core.errors import DeviceError, GraphError
-from mgrt._core.executable import Port
 from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.node import CompNode
+from mgrt._core.ports import Port
 from mgrt.onnx.files import Source, read_model
 from mgrt.onnx.loading import load_proto
 from mgrt.onnx.protos import ModelProto, TensorProto

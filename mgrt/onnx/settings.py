@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mgrt._core.call import convert
+from mgrt._core.constant import Constant
 from mgrt._core.errors import GraphError, ModelError
-from mgrt._core.executable import Executable, Port
-from mgrt._core.graph import Constant
+from mgrt._core.executable import Executable
 from mgrt._core.ndarrays import check_unmasked
+from mgrt._core.ports import Port, convert
 from mgrt._core.program import Plan
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, graph_of

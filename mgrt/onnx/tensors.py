@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from mgrt._core.constant import Constant
 from mgrt._core.dtypes import bfloat16, is_bfloat16
 from mgrt._core.errors import ModelError
-from mgrt._core.executable import Port
-from mgrt._core.graph import Constant
 from mgrt._core.intake import empty
 from mgrt._core.limits import MAX_RANK, check_bools, check_limit
 from mgrt._core.node import CompNode
+from mgrt._core.ports import Port
 from mgrt.onnx.files import open_external
 from mgrt.onnx.protos import TensorProto, TensorShapeProto, ValueInfoProto
 

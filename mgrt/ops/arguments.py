@@ -10,10 +10,11 @@ import numpy as np
 
 from mgrt._core import hooks
 from mgrt._core.aliasing import overlaps_itself
+from mgrt._core.constant import Constant
 from mgrt._core.dtypes import as_dtype
 from mgrt._core.errors import GraphError
 from mgrt._core.fusing import Fused
-from mgrt._core.graph import Constant, Graph
+from mgrt._core.graph import Graph
 from mgrt._core.guards import Size, as_size
 from mgrt._core.intake import Converter, from_dlpack, from_numpy
 from mgrt._core.ndarrays import check_unmasked
@@ -21,7 +22,8 @@ from mgrt._core.node import CompNode
 from mgrt._core.primitive import cast
 from mgrt._core.sizes import symbols_of
 from mgrt._core.tensor import Tensor
-from mgrt._core.var import Var, as_var, current_graph, graph_of
+from mgrt._core.tracing import current_graph
+from mgrt._core.var import Var, as_var, graph_of
 from mgrt.ops.primitives.promotion import OperandType, promote
 
 Array: TypeAlias = Tensor | Var

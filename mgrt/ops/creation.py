@@ -19,7 +19,8 @@ from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.node import as_node
 from mgrt._core.primitive import Composite
 from mgrt._core.tensor import Tensor
-from mgrt._core.var import Var, current_graph, graph_of
+from mgrt._core.tracing import current_graph
+from mgrt._core.var import Var, graph_of
 from mgrt.kernel.scalar import is_float
 from mgrt.ops.arguments import (
     Array,

@@ -11,7 +11,7 @@ from mgrt._core.dtypes import as_dtype
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import TraceError, as_size
 from mgrt._core.provenance import located
-from mgrt._core.var import current_graph
+from mgrt._core.tracing import current_graph
 from mgrt.kernel.scalar import is_float
 from mgrt.ops.arguments import (
     Array,

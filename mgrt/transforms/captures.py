@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mgrt._core.aliasing import span
-from mgrt._core.array import swap_current_graph
-from mgrt._core.graph import Constant, Graph, Value
+from mgrt._core.constant import Constant
+from mgrt._core.graph import Graph, Value
 from mgrt._core.guards import SizeContext, TraceError
 from mgrt._core.intake import as_tensor
 from mgrt._core.ndarrays import check_unmasked, is_writable
 from mgrt._core.provenance import located
 from mgrt._core.tensor import Tensor
-from mgrt._core.var import Var, current_graph
+from mgrt._core.tracing import current_graph, untraced
+from mgrt._core.var import Var
 from mgrt.ops.primitives.strided import strided_view
 
 # Keyed by content, so that variants share the packed weights even of a `w.T` or `w * 2` that each
@@ -52,16 +53,14 @@ def constant(x: Any) -> Tensor | Var:
         if x.constant is None:
             raise TraceError(located("a Var has no elements to take a snapshot of"))
         return x
-    graph = swap_current_graph(None)
-    try:
+    with untraced():
         source = as_tensor(x)
         fixed = _constant_for(source.numpy())
         snapshot = fixed.tensor.to_device(source.device)._broadcast(source.dims)
-    finally:
-        swap_current_graph(graph)
     _snapshots[id(snapshot)] = fixed
     weakref.finalize(snapshot, _snapshots.pop, id(snapshot))
-    return snapshot if current_graph() is None else graph.capture(snapshot)
+    graph = current_graph()
+    return snapshot if graph is None else graph.capture(snapshot)
 
 
 def owner_of(array: np.ndarray) -> np.ndarray:

@@ -142,7 +142,9 @@ class Source:
         return [] if self.instance is None else [self.instance()]
 
     def check_argument(self, leaf: Any) -> None:
-        if not (hasattr(leaf, "__dlpack__") or hasattr(leaf, "__array__")):
+        if not any(
+            hasattr(leaf, way) for way in ("__dlpack__", "__array__", "__array_interface__")
+        ):
             raise TypeError(
                 f"{self.name} takes arrays and numbers, in tuples, lists and dicts, but got "
                 f"{type(leaf).__name__}; to pass anything else, name it in static_argnames"

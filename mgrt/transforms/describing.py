@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from mgrt._core.constant import Constant
 from mgrt._core.executable import Executable
-from mgrt._core.graph import Block, Constant, Graph, Operator, Value
+from mgrt._core.graph import Block, Graph, Operator, Value
 from mgrt._core.primitive import Kind
 from mgrt.transforms.files.encoding import Encoder, Json, array_type, encode_ports
 

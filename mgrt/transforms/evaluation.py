@@ -17,7 +17,8 @@ from mgrt._core.primitive import CONSTANT, INPUT, Kind
 from mgrt._core.provenance import attach_origin, located
 from mgrt._core.sizes import Expr, substitute
 from mgrt._core.tensor import Tensor
-from mgrt._core.var import Var, graph_of, untraced
+from mgrt._core.tracing import untraced
+from mgrt._core.var import Var, graph_of
 from mgrt.kernel import Dim
 from mgrt.ops.arguments import copied
 from mgrt.ops.primitives.control import define_size

@@ -10,16 +10,18 @@ import numpy as np
 
 from mgrt._core.dtypes import as_dtype
 from mgrt._core.errors import GraphError
-from mgrt._core.executable import Executable, Port
+from mgrt._core.executable import Executable
 from mgrt._core.graph import Value, symbols_in
 from mgrt._core.guards import SizeContext, TraceError, as_dim
 from mgrt._core.intake import from_numpy
 from mgrt._core.ndarrays import check_unmasked
 from mgrt._core.node import as_node
+from mgrt._core.ports import Port
 from mgrt._core.provenance import located
 from mgrt._core.sizes import Expr, symbol
 from mgrt._core.tensor import Tensor
-from mgrt._core.var import Var, as_var, graph_of, untraced
+from mgrt._core.tracing import untraced
+from mgrt._core.var import Var, as_var, graph_of
 from mgrt.kernel import Dim
 from mgrt.ops.arguments import Device, DTypeLike
 from mgrt.transforms import host

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mgrt._core.call import convert
 from mgrt._core.errors import GraphError
-from mgrt._core.executable import Executable, Port
+from mgrt._core.executable import Executable
 from mgrt._core.graph import Operator, Value
 from mgrt._core.intake import as_tensor
 from mgrt._core.ndarrays import check_unmasked
+from mgrt._core.ports import Port, convert
 from mgrt._core.primitive import Kind
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, as_var

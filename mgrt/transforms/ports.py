@@ -6,7 +6,7 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from mgrt._core.errors import GraphError
-from mgrt._core.executable import Port
+from mgrt._core.ports import Port
 
 
 def pinned(declared: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> tuple[Port, ...]:

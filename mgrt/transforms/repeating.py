@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from mgrt._core.graph import Block, Constant, Value
+from mgrt._core.constant import Constant
+from mgrt._core.graph import Block, Value
 from mgrt._core.guards import SizeContext, as_dim
 from mgrt._core.keys import typed_key
 from mgrt._core.primitive import CONSTANT, INPUT, Kind

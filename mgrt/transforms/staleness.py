@@ -17,7 +17,8 @@ from mgrt._core.array import Array
 from mgrt._core.bindings import Binding, frozen
 from mgrt._core.guards import TraceError
 from mgrt._core.program import Results
-from mgrt._core.var import Var, current_graph, untraced
+from mgrt._core.tracing import current_graph, untraced
+from mgrt._core.var import Var
 from mgrt.transforms.captures import CapturingGraph
 from mgrt.transforms.freezing import Freezer
 from mgrt.transforms.repeating import repeats

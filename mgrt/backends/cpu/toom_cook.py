@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mgrt._core import sizes
-from mgrt._core.graph import Constant
+from mgrt._core.constant import Constant
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, substitute
 from mgrt.backends.cpu.products import Product, find_product, transposed_after
 from mgrt.backends.cpu.repairs import can_be_corrected, repaired

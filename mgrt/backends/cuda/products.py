@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgrt._core.graph import Constant
+from mgrt._core.constant import Constant
 from mgrt._core.sizes import Expr, extent_of, symbols_of
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import Nest, factors, row_major, stride

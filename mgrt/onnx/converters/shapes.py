@@ -8,8 +8,8 @@ from typing import Literal, TypeGuard
 import numpy as np
 
 from mgrt import ops
+from mgrt._core.constant import Constant
 from mgrt._core.errors import GraphError
-from mgrt._core.graph import Constant
 from mgrt._core.var import Var
 from mgrt.kernel.scalar import is_float
 from mgrt.onnx.known import (

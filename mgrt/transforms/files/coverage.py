@@ -16,13 +16,15 @@ from typing import Any
 import numpy as np
 
 from mgrt._core.errors import GraphError
-from mgrt._core.executable import Executable, Port
+from mgrt._core.evaluator import Evaluator
+from mgrt._core.executable import Executable
 from mgrt._core.forking import compiler_lock
 from mgrt._core.graph import Operator
 from mgrt._core.guards import SizeContext
+from mgrt._core.ports import Port
 from mgrt._core.primitive import Kind
 from mgrt._core.program import ArgumentSpec
-from mgrt._core.sizes import Evaluator, Expr, substitute, symbol, symbols_of
+from mgrt._core.sizes import Expr, substitute, symbol, symbols_of
 from mgrt.compiler import Traced
 from mgrt.kernel import Dim
 from mgrt.transforms.tracing import trace_function

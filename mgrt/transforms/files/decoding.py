@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from mgrt._core.constant import Constant
 from mgrt._core.dtypes import NAMES, as_dtype
 from mgrt._core.errors import ModelError
-from mgrt._core.graph import Block, Constant, Graph, Scope, Value, primitives
+from mgrt._core.graph import Block, Graph, Scope, Value, primitives
 from mgrt._core.limits import check_extent, check_shape
 from mgrt._core.node import as_node
 from mgrt._core.sizes import Expr, maximum, symbol

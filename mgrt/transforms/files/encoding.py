@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from mgrt._core.executable import Port
-from mgrt._core.graph import Block, Constant, Operator, Value
+from mgrt._core.constant import Constant
+from mgrt._core.graph import Block, Operator, Value
 from mgrt._core.node import CompNode
+from mgrt._core.ports import Port
 from mgrt._core.primitive import CONSTANT, Primitive
 from mgrt._core.sizes import Expr
 from mgrt.kernel import Dim

@@ -9,19 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from mgrt._core.constant import Constant
 from mgrt._core.errors import GraphError, ModelError
-from mgrt._core.executable import Executable, Port
-from mgrt._core.graph import Constant
+from mgrt._core.executable import Executable
 from mgrt._core.guards import as_dim
 from mgrt._core.intake import from_numpy
 from mgrt._core.limits import check_bools
 from mgrt._core.node import CompNode, as_node
+from mgrt._core.ports import Port
 from mgrt._core.primitive import INPUT
 from mgrt._core.program import ArgumentSpec
 from mgrt._core.provenance import located
 from mgrt._core.sizes import Expr, substitute
 from mgrt._core.tensor import Tensor
-from mgrt._core.var import Var, graph_of, untraced
+from mgrt._core.tracing import untraced
+from mgrt._core.var import Var, graph_of
 from mgrt.compiler import Traced
 from mgrt.kernel import Dim
 from mgrt.transforms.files import container

@@ -7,13 +7,15 @@ from collections.abc import Iterable, Sequence
 from itertools import combinations
 from typing import Any
 
+from mgrt._core.constant import Constant
 from mgrt._core.errors import GraphError, ModelError
-from mgrt._core.executable import Executable, Port
-from mgrt._core.graph import Block, Constant, Operator, Value
+from mgrt._core.executable import Executable
+from mgrt._core.graph import Block, Operator, Value
 from mgrt._core.node import CompNode
+from mgrt._core.ports import Port
 from mgrt._core.primitive import CONSTANT, Kind
 from mgrt._core.tensor import Tensor
-from mgrt._core.var import untraced
+from mgrt._core.tracing import untraced
 from mgrt.kernel import Dim
 from mgrt.ops.primitives.control import needed_operators
 from mgrt.transforms.captures import overlap

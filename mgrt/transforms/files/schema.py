@@ -11,8 +11,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from mgrt._core.constant import Constant
 from mgrt._core.errors import ModelError
-from mgrt._core.graph import Block, Constant, Operator
+from mgrt._core.graph import Block, Operator
 from mgrt._core.primitive import CONSTANT, INPUT, Elementwise, Kind, Primitive, cast
 from mgrt.kernel import Dim, Index
 from mgrt.ops.custom.operators import KernelCall
