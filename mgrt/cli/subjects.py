@@ -14,7 +14,6 @@ import numpy as np
 
 import mgrt
 from mgrt._core.dtypes import NAMES, as_dtype
-from mgrt._core.ports import convert
 from mgrt.cli.inputs import UsageError, assign, load_model, make_up, parse_shape, read_inputs
 from mgrt.cli.measuring import first_line
 from mgrt.cli.peers import array_peers, onnxruntime_model, with_keywords
