@@ -11,6 +11,7 @@ import standin
 from numpy.lib.stride_tricks import sliding_window_view
 
 import mgrt
+from bench.models import BENCHMARKS, UnavailableError
 from mgrt.kernel.loops import Nest, Store
 from mgrt.kernel.scalar import FLOAT32, Buffer, is_float, load
 
@@ -287,6 +288,14 @@ def test_computes_at_run_time_sizes(name):
     assert_waits_first(kernels)
 
 
+def test_a_block_shares_each_of_any_number_of_long_rows():
+    ours = mgrt.compile(lambda x: softmax(mgrt, x), device="gpu0")
+    with recording() as kernels:
+        for count in (2, 3):
+            check(ours, softmax, [random(count, 9000)])
+    assert kernels[-1].block_threads == 512 and "Index = i64" in kernels[-1].source
+
+
 def test_tensor_cores_take_run_time_sizes():
     for m, k, n in [(20, 64, 24), (3, 45, 70), (70, 9, 2), (5, 0, 5)]:
         arrays = half(m, k), half(k, n)
@@ -518,3 +527,20 @@ def test_no_kernel_spills_registers(capability, monkeypatch):
     monkeypatch.setattr(backend.nvrtc, "OPTIONS", (*flags, "--maxrregcount=32"))
     with pytest.raises(mgrt.DeviceError, match="are spilled"):
         backend.compile_kernels(compiled("tiled-large")[1], capability)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("benchmark", BENCHMARKS, ids=lambda each: each.name)
+def test_no_kernel_of_a_model_spills_registers(benchmark, monkeypatch):
+    try:
+        model = mgrt.load(benchmark.source.fetch(), device="gpu0")
+    except UnavailableError as error:
+        pytest.skip(str(error))
+    refuse_spills(monkeypatch)
+
+    def stop(*_):  # which spares the stand-in compiling them for the host
+        raise InterruptedError
+
+    monkeypatch.setattr(backend.CudaBackend, "load", stop)
+    with pytest.raises(InterruptedError):
+        model.prepare(*benchmark.inputs())

@@ -259,7 +259,6 @@ class Rendered(NamedTuple):
     source: str
     tasks: Dim  # of the nest's sizes: the range that CPU threads share, or CUDA blocks
     block_threads: int = 0
-    shared_bytes: int = 0
     workspace: Dim = 0  # bytes of a temporary that the step gets before its other arguments
     library: Any = None  # how a vendor library can do the same, for the back end's `load`
 

@@ -228,10 +228,12 @@ class Caller:
         """None if the library has no algorithm. The device's context must be current."""
         addresses = gemm.addresses(arguments)
         key = gemm, tuple(min(address & -address, MOST_ALIGNMENT) for address in addresses)
-        choice = self._choices.get(key) or self._choose(*key)
-        if len(self._choices) >= MOST_REMEMBERED:
-            self._choices.clear()
-        self._choices[key] = choice
+        try:
+            choice = self._choices[key]
+        except KeyError:
+            if len(self._choices) >= MOST_REMEMBERED:
+                self._choices.clear()
+            choice = self._choices[key] = self._choose(*key)
         if choice is None:
             return None
         operation = self._operation(gemm, addresses[4:])

@@ -13,11 +13,12 @@ from mgrt._core.sizes import ceil_div
 from mgrt.backends.cuda import fragments
 from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.fragments import UNIT, Tile
+from mgrt.backends.cuda.geometry import SHARED_BYTES, WARP, span
 from mgrt.backends.cuda.half_skinny import Block
 from mgrt.backends.cuda.products import Axes, Product, find_product
 from mgrt.backends.cuda.rows import Row
 from mgrt.backends.cuda.staging import Stretch, made_rows, reads_by_row
-from mgrt.backends.cuda.writer import SHARED_BYTES, WARP, KernelWriter, span
+from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel.chains import Chain
 from mgrt.kernel.loops import length_of, power_of_two
 

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from mgrt._core.sizes import Expr
-from mgrt.backends.cuda.writer import MOST_UNROLLED, KernelWriter, cost
+from mgrt.backends.cuda.geometry import MOST_UNROLLED, cost
+from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import Store, typical
 from mgrt.kernel.scalar import Scalar

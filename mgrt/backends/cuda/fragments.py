@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from mgrt._core.sizes import ceil_div, extent_of, symbols_of
 from mgrt.backends.cuda.expressions import all_of
+from mgrt.backends.cuda.geometry import WARP, is_wide_load, span
 from mgrt.backends.cuda.products import Axes, Factor, Product
-from mgrt.backends.cuda.writer import WARP, KernelWriter, is_wide_load, span
+from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import row_major, typical
 

@@ -14,9 +14,10 @@ from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.expressions import all_of
 from mgrt.backends.cuda.finishing import Finish
 from mgrt.backends.cuda.fragments import RUN, SLAB, UNIT, Tile, add_products, fragment, is_gathered
+from mgrt.backends.cuda.geometry import SHARED_BYTES, VECTOR, WARP, span
 from mgrt.backends.cuda.products import Axes, Factor, Product
 from mgrt.backends.cuda.staging import Prologue
-from mgrt.backends.cuda.writer import SHARED_BYTES, VECTOR, WARP, KernelWriter, span
+from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import scalar
 from mgrt.kernel.loops import Nest, typical
 

@@ -19,8 +19,9 @@ from mgrt.backends.cuda.fragments import (
     fragment,
     has_whole_fragments,
 )
+from mgrt.backends.cuda.geometry import SHARED_BYTES, VECTOR, WARP, span
 from mgrt.backends.cuda.products import Axes, Product
-from mgrt.backends.cuda.writer import SHARED_BYTES, VECTOR, WARP, KernelWriter, span
+from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import scalar
 
 # These leave no registers for fragments that come in pieces.

@@ -7,8 +7,8 @@ one point needs: the four gates of a unit of an LSTM, say. The chain then become
 from __future__ import annotations
 
 from mgrt._core.sizes import extent_of
+from mgrt.backends.cuda.geometry import digits_of, span
 from mgrt.backends.cuda.products import find_product
-from mgrt.backends.cuda.writer import digits_of, span
 from mgrt.kernel import Dim
 from mgrt.kernel.chains import Chain
 from mgrt.kernel.loops import Nest, row_major

@@ -15,8 +15,8 @@ import numpy as np
 from mgrt._core.cuda import blas
 from mgrt._core.sizes import Expr, coefficient, extent_of, substitute
 from mgrt.backends.cuda.code import Code
+from mgrt.backends.cuda.geometry import span
 from mgrt.backends.cuda.products import Axes, Product, find_product
-from mgrt.backends.cuda.writer import span
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import Nest, Rendered
 from mgrt.kernel.normal_form import normalize

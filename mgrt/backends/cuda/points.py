@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from mgrt._core.sizes import ceil_div, extent_of
 from mgrt.backends.cuda.code import BLOCK, Code
-from mgrt.backends.cuda.writer import VECTOR, KernelWriter, is_wide, is_wide_load, span
+from mgrt.backends.cuda.geometry import RESIDENT_THREADS, VECTOR, is_wide, is_wide_load, span
+from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel.loops import Nest
 
 THREADS = 128
-RESIDENT_THREADS = 2048  # on a multiprocessor
 MANY_WINDOWS = 1024  # on a multiprocessor; with more, a thread takes four
 MOST_REPEATED = 128  # operations; a longer body is not waiting for memory
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from mgrt._core.sizes import ceil_div
 from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.expressions import value_type
-from mgrt.backends.cuda.writer import KernelWriter, span
+from mgrt.backends.cuda.geometry import span
+from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel.loops import Nest
 from mgrt.kernel.scalar import Scalar
 

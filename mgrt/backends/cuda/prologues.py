@@ -10,9 +10,9 @@ from functools import partial
 
 from mgrt.backends.cuda import fragments, half_skinny, skinny, tiled
 from mgrt.backends.cuda.code import Code
+from mgrt.backends.cuda.geometry import SHARED_BYTES, span
 from mgrt.backends.cuda.products import Product, find_product
 from mgrt.backends.cuda.staging import lanes_for, made_rows, reads_by_row
-from mgrt.backends.cuda.writer import SHARED_BYTES, span
 from mgrt.kernel.chains import Chain
 from mgrt.kernel.loops import Nest, length_of
 

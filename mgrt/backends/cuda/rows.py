@@ -13,7 +13,8 @@ from mgrt._core.sizes import Expr, ceil_div
 from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.expressions import all_of
 from mgrt.backends.cuda.finishing import Finish
-from mgrt.backends.cuda.writer import WARP, KernelWriter, span, vector_width
+from mgrt.backends.cuda.geometry import WARP, span, vector_width
+from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import scalar
 from mgrt.kernel.loops import Nest, power_of_two, stride, typical
 from mgrt.kernel.scalar import Scalar
@@ -21,6 +22,7 @@ from mgrt.kernel.scalar import Scalar
 SMALLEST_BLOCK, LARGEST_BLOCK = 128, 1024
 BUSY_THREADS = 512  # on each multiprocessor, enough to hide the latency of memory
 FEW_TERMS = 4  # for a lane; dividing a row further costs more in shuffles than it saves
+SOME_TERMS = 32  # enough to repay a barrier
 MANY_TERMS = 256  # more than this, and the last rows keep the whole device waiting
 SHORT_ROW = 8  # cheaper to repeat at every point than to share
 SHORT_WINDOW = 32  # the same, where a warp's loads are contiguous without sharing
@@ -78,8 +80,9 @@ def plan(nest: Nest, processors: int) -> Plan | None:
         terms > lanes * MANY_TERMS or (terms > lanes * FEW_TERMS and rows * lanes < busy)
     ):
         lanes *= 2
-    if not isinstance(span(axes), int):
-        lanes = min(lanes, WARP)
+    if not isinstance(span(axes), int):  # the rows may be very many, or very few
+        known = length if isinstance(length, int) else 0
+        lanes = min(lanes, max(power_of_two(known // SOME_TERMS), WARP))
     return Plan(axes, lanes, abreast)
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from mgrt._core.sizes import Expr, substitute
 from mgrt.backends.cuda.code import BLOCK, Code
-from mgrt.backends.cuda.points import RESIDENT_THREADS
-from mgrt.backends.cuda.writer import SHARED_BYTES, KernelWriter
+from mgrt.backends.cuda.geometry import RESIDENT_THREADS, SHARED_BYTES
+from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import Dim
 from mgrt.kernel.chains import Chain
 from mgrt.kernel.loops import ENTRY, Nest, length_of

@@ -14,9 +14,10 @@ from typing import NamedTuple
 from mgrt._core.sizes import ceil_div, extent_of
 from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.expressions import all_of, value_type
+from mgrt.backends.cuda.geometry import VECTOR, WARP, is_wide_load, span
 from mgrt.backends.cuda.products import Axes, Factor, Product
 from mgrt.backends.cuda.staging import Prologue
-from mgrt.backends.cuda.writer import VECTOR, WARP, KernelWriter, is_wide_load, span
+from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import Nest, power_of_two, typical
 

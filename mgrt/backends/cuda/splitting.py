@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from mgrt._core import sizes
 from mgrt._core.sizes import Expr, ceil_div, nonnegative
+from mgrt.backends.cuda.geometry import WARP, digits_of, span
 from mgrt.backends.cuda.products import find_product
 from mgrt.backends.cuda.rows import SHORT_ROW, long_reductions, plan, row_axes
-from mgrt.backends.cuda.writer import WARP, digits_of, span
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import Nest, length_of, typical
 from mgrt.kernel.normal_form import normalize

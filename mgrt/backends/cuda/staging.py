@@ -8,8 +8,9 @@ from __future__ import annotations
 from mgrt._core.sizes import Expr, extent_of, is_axis, symbols_of
 from mgrt.backends.cuda import rows
 from mgrt.backends.cuda.expressions import all_of
+from mgrt.backends.cuda.geometry import WARP, span
 from mgrt.backends.cuda.products import Axes, Product
-from mgrt.backends.cuda.writer import WARP, KernelWriter, span
+from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import Dim
 from mgrt.kernel.chains import Chain
 from mgrt.kernel.loops import Nest, length_of, power_of_two, row_major, stride

@@ -12,8 +12,9 @@ from mgrt._core.sizes import ceil_div, extent_of
 from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.expressions import all_of
 from mgrt.backends.cuda.finishing import Finish
+from mgrt.backends.cuda.geometry import VECTOR, is_wide_load, span
 from mgrt.backends.cuda.products import Axes, Factor, Product
-from mgrt.backends.cuda.writer import VECTOR, KernelWriter, is_wide_load, span
+from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel.loops import typical
 
 THREADS = 256
