@@ -114,6 +114,7 @@ def python_frames(call):
         lambda x, i: x[x > 3],
         lambda x, i: x[0, i, 1:],
         lambda x, i: x[[1, 0]],
+        lambda x, i: x[range(2), i],
         lambda x, i: x.__setitem__((0, i), 2.0),
         lambda x, i: x + x[0],
         lambda x, i: mgrt.nonzero(x),

@@ -328,3 +328,17 @@ def test_one_element_takes_a_value_whose_size_of_one_comes_from_data():
         return x
 
     assert write(np.array([-1, 5])).tolist() == [5, 5]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda xp, x: xp.ones(((x > 0).sum(), 2), int),
+        lambda xp, x: xp.pad(x, (x.argmax(), 1)),
+        lambda xp, x: xp.histogram(x[x > 0], 2)[1],
+    ],
+)
+def test_a_size_may_come_from_data(function):
+    compiled = mgrt.compile(lambda x: function(mgrt, x))
+    for x in np.array([[-1, -2, -3], [1, -2, 3]]):
+        np.testing.assert_array_equal(compiled(x), function(np, x), strict=True)

@@ -113,6 +113,15 @@ def test_choice_follows_its_probabilities():
     assert np.mean(pairs[pairs[:, 0] == 2, 1] == 3) == pytest.approx(0.75, abs=0.03)
 
 
+@pytest.mark.parametrize(("count", "size"), [(9, 9), (500, 400), (2**40, 7), (3, 0)])
+def test_choice_without_replacement_is_the_start_of_a_shuffle(count, size):
+    places, expected = {}, []
+    for step, target in enumerate(default_rng(1).integers(np.arange(size), count).tolist()):
+        expected.append(places.get(target, target))
+        places[target] = places.get(step, step)
+    assert default_rng(1).choice(count, size, replace=False).tolist() == expected
+
+
 def test_every_order_is_as_likely():
     rng, x, seen = default_rng(5), np.arange(3), Counter()
     for _ in range(3000):

@@ -275,6 +275,8 @@ cdef bint _read_other(Reading* reading, object value, Role role, int depth) exce
             and ((<slice>value).step is None or type((<slice>value).step) is int)
             and _read_value(reading, (<slice>value).step, SETTING, MAX_DEPTH)
         )
+    if type(value) is range and (role == INDEX or role == ITEM):
+        return _read_ndarray(reading, np.arange(value.start, value.stop, value.step))
     if type(value) is list and (role == INDEX or role == ITEM):
         check_unmasked(value)
         return len(<list>value) > 0 and _read_ndarray(reading, np.asarray(value))

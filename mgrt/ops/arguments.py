@@ -24,6 +24,7 @@ from mgrt._core.sizes import symbols_of
 from mgrt._core.tensor import Tensor
 from mgrt._core.tracing import current_graph
 from mgrt._core.var import Var, as_var, graph_of
+from mgrt.ops.primitives.control import dynamic_size
 from mgrt.ops.primitives.promotion import OperandType, promote
 
 Array: TypeAlias = Tensor | Var
@@ -215,8 +216,18 @@ def check_scalar(x: Array, name: str) -> None:
         raise GraphError(f"{name} must be one number, got the shape {x.shape}")
 
 
+def as_length(value: Any) -> Length:
+    """An int or a Size. For a traced array, that is a size which depends on the data."""
+    return dynamic_size(value) if is_from_data(value) else as_size(value)
+
+
+def is_from_data(value: object) -> bool:
+    """Whether it is a traced array, and so no integer that a trace can reason about."""
+    return isinstance(value, Var) and value._size is None
+
+
 def as_shape(shape: ShapeLike) -> Shape:
-    return tuple(map(as_size, as_list(shape)))
+    return tuple(map(as_length, as_list(shape)))
 
 
 def as_axis(axis: int, ndim: int) -> int:

@@ -29,6 +29,7 @@ from mgrt.ops.padding import pad
 from mgrt.ops.primitives.checks import refusal, refusing
 from mgrt.ops.primitives.control import dynamic_size
 from mgrt.ops.primitives.elementwise import clamp, isfinite, where
+from mgrt.ops.primitives.reductions import reduce
 from mgrt.ops.selection import scatter
 from mgrt.ops.sorting import searchsorted
 
@@ -119,7 +120,7 @@ def _in_equal_bins(
     if not at_least(count, 1):
         raise GraphError(f"a histogram needs a bin, got {count}")
     if low is None:
-        low, high = (statistics.min(x), statistics.max(x)) if at_least(x.size, 1) else (0.0, 1.0)
+        low, high = (_extreme(x, "min", 0), _extreme(x, "max", 1))
     low, high = (converted(end, float64, device_of(x)) for end in (low, high))
     wrong = ~isfinite(high - low) | (high < low)
     low = refusing(low, wrong, "the range of a histogram must be finite, and ascend")
@@ -130,6 +131,11 @@ def _in_equal_bins(
     bins = clamp(astype((x - low) * (count / (high - low)), int64), 0, count - 1)
     bins = clamp(bins - (x < take(edges, bins)) + (x >= take(edges, bins + 1)), 0, count - 1)
     return _counted(x, bins, edges, weights, density)
+
+
+def _extreme(x: Array, kind: str, if_empty: int) -> Array:
+    found = reduce.apply((x,), (kind, tuple(range(x.ndim)), False, x.dtype, True))
+    return where(converted(x.size, int64, device_of(x)) == 0, if_empty, found)
 
 
 def _counted(x: Array, bins: Array, edges: Array, weights: ArrayLike, density: bool) -> Histogram:

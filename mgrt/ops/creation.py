@@ -103,6 +103,8 @@ def asarray(
 
 
 def _from_python(obj: ArrayLike, dtype: DTypeLike, device: Device) -> Array:
+    if dtype is device is None and isinstance(obj, Sequence) and set(map(type, obj)) == {Tensor}:
+        return stack(obj)
     leaves = leaves_of(obj) or [0.0]
     dtype = _creation_dtype(dtype, *leaves)
     if not holds_arrays(leaves):

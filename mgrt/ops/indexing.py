@@ -29,6 +29,7 @@ from mgrt.ops.arguments import (
     fused,
     holds_arrays,
     is_always,
+    is_from_data,
     replaced,
     same_size,
     type_of,
@@ -217,7 +218,7 @@ def _checked(item: Any) -> Any:
 
 
 def _is_array(item: Any) -> bool:
-    return isinstance(item, Tensor | np.ndarray) or (isinstance(item, Var) and item._size is None)
+    return isinstance(item, Tensor | np.ndarray) or is_from_data(item)
 
 
 def _is_mask(item: Any) -> bool:
@@ -325,7 +326,7 @@ def _range(sizes: SizeContext, item: slice, length: Dim) -> tuple[Dim, int, Dim]
     def bound(given: Any, default: Dim) -> Dim:
         if given is None:
             return default
-        if isinstance(given, Var) and given._size is None:
+        if is_from_data(given):
             return _bound_from_data(given, length, low)
         return _clamped(sizes, _from_start(sizes, as_dim(given), length), low, high)
 

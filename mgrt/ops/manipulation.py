@@ -13,7 +13,8 @@ from mgrt._core.guards import Size, SizeContext, as_dim, as_size, size_max, size
 from mgrt._core.joining import join
 from mgrt._core.stretching import stretched_shapes
 from mgrt._core.tensor import Tensor
-from mgrt._core.var import Var, graph_of
+from mgrt._core.transfers import snapshot
+from mgrt._core.var import graph_of
 from mgrt.kernel.scalar import INT64
 from mgrt.ops.arguments import (
     Array,
@@ -34,6 +35,7 @@ from mgrt.ops.arguments import (
     copied,
     device_of,
     fused,
+    is_from_data,
     is_sequence,
     layout_only,
     promoted,
@@ -195,6 +197,8 @@ def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Array:
     parts = _parts(arrays)
     axis = as_axis(axis, parts[0].ndim + 1)
     if _are_many_tensors(parts):
+        if 0 < axis == parts[0].ndim:  # one tiled transpose, not a pass with gaps for each part
+            return snapshot(moveaxis(join(parts, 0, stacked=True), 0, -1))
         return join(parts, axis, stacked=True)
     for part in parts:
         if not same_shape(part.shape, parts[0].shape):
@@ -220,7 +224,7 @@ def roll(x: ArrayLike, /, shift: ShapeLike, axis: Axes = None) -> Array:
 
 def _rolled(x: Array, shift: Any, axis: int) -> Array:
     length = x.shape[axis]
-    if isinstance(shift, Var) and shift._size is None:  # only the run knows it
+    if is_from_data(shift):
         if shift.dtype.kind not in "iu":
             raise TypeError(f"a shift is an integer, got {shift.dtype}")
         places = movement.positions.apply((broadcast_to(shift, length),), (0,))

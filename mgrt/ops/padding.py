@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from mgrt._core.errors import GraphError
-from mgrt._core.guards import as_size, size_max
+from mgrt._core.guards import size_max
 from mgrt.ops.arguments import (
     Array,
     ArrayLike,
     Length,
     PadWidths,
+    Shape,
     as_array,
     as_list,
+    as_shape,
     at_least,
     converted,
     copied,
@@ -26,7 +28,7 @@ from mgrt.ops.arguments import (
 from mgrt.ops.creation import arange
 from mgrt.ops.manipulation import broadcast_to, concat, flip, narrow, take
 from mgrt.ops.primitives import movement
-from mgrt.ops.primitives.elementwise import where
+from mgrt.ops.primitives.elementwise import clamp, where
 
 
 @fused
@@ -39,7 +41,7 @@ def pad(
     each axis. The constant is zero by default.
     """
     x = as_array(x)
-    widths = [(as_size(a), as_size(b)) for a, b in _pairs(pad_width, x.ndim, "pad_width")]
+    widths = [as_shape(pair) for pair in _pairs(pad_width, x.ndim, "pad_width")]
     if not all(at_least(width, 0) for pair in widths for width in pair):
         raise GraphError(f"padding cannot be negative, got {widths}")
     if mode == "constant":
@@ -56,6 +58,11 @@ def pad(
             continue
         if not at_least(x.shape[axis], 1):
             raise GraphError(f"only a constant can pad the empty axis {axis} of {x.shape}")
+        if axis < x.ndim - 1:  # whole rows move, so choosing among the parts would cost more
+            result = take(
+                result, _sources(result, axis, -before, before + x.shape[axis] + after, mode), axis
+            )
+            continue
         head = flip(_border(flip(result, axis), axis, before, mode), axis)
         result = concat([head, result, _border(result, axis, after, mode)], axis)
     return copied(x) if result is x else result
@@ -71,7 +78,7 @@ def _pairs(given: Any, ndim: int, name: str) -> list[tuple[Any, Any]]:
     return [(row[0], row[-1]) for row in (rows * ndim)[:ndim]]
 
 
-def _pad_with_constants(x: Array, widths: list[tuple[Length, Length]], values: Any) -> Array:
+def _pad_with_constants(x: Array, widths: list[Shape], values: Any) -> Array:
     def surround(
         inner: Array, value: Any, before: Sequence[Length], after: Sequence[Length]
     ) -> Array:
@@ -95,6 +102,16 @@ def _border(x: Array, axis: int, width: Length, mode: str) -> Array:
     skipped = int(mode == "reflect")  # the edge, which is not repeated
     if surely_at_least(length - skipped, width):
         return narrow(x if mode == "wrap" else flip(x, axis), axis, skipped, width)
-    period = length if mode == "wrap" else size_max(2 * (length - skipped), 1)
-    places = (arange(width, device=device_of(x)) + length) % period
-    return take(x, where(places < length, places, period - 1 + skipped - places), axis)
+    return take(x, _sources(x, axis, length, width, mode), axis)
+
+
+def _sources(x: Array, axis: int, start: Length, count: Length, mode: str) -> Array:
+    """The element of `x` that is at each of `count` places along an axis, within it or beyond."""
+    length, places = x.shape[axis], arange(count, device=device_of(x)) + start
+    if mode == "edge":
+        return clamp(places, 0, length - 1)
+    if mode == "wrap":
+        return places % length
+    period = size_max(2 * length - 2, 1) if mode == "reflect" else 2 * length
+    places = places % period
+    return where(places < length, places, period - (mode == "symmetric") - places)

@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mgrt._core.errors import GraphError
-from mgrt._core.guards import as_size
 from mgrt.kernel.scalar import is_float
 from mgrt.ops import statistics
 from mgrt.ops.arguments import (
@@ -18,6 +17,7 @@ from mgrt.ops.arguments import (
     as_array,
     as_arrays,
     as_axis,
+    as_length,
     at_least,
     copied,
     device_of,
@@ -78,7 +78,7 @@ class TopK(NamedTuple):
 @fused
 def top_k(x: ArrayLike, k: Length, /, axis: int = -1, *, largest: bool = True) -> TopK:
     """The first `k` of a descending `sort` and `argsort`; of an ascending one unless `largest`."""
-    x, count = as_array(x), as_size(k)
+    x, count = as_array(x), as_length(k)
     axis = as_axis(axis, x.ndim)
     if not (at_least(count, 0) and at_least(x.shape[axis], count)):
         raise GraphError(f"cannot take {count} elements of an axis of size {x.shape[axis]}")

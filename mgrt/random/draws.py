@@ -39,17 +39,17 @@ def _working(dtype: np.dtype) -> np.dtype:
     return float64 if dtype == float64 else float32
 
 
-def unit(word: Array, dtype: np.dtype) -> Array:
+def _unit(word: Array, dtype: np.dtype) -> Array:
     """The top bits of a word as a fraction of 1, which `dtype` holds exactly."""
     bits = 1 - round(math.log2(finfo(dtype).eps))
     whole = astype(word >> (64 - bits), int64 if bits > 31 else "int32")
     return astype(whole, _working(dtype)) * 2.0**-bits
 
 
-def tail(word: Array, working: np.dtype) -> Array:
+def _tail(word: Array, working: np.dtype) -> Array:
     """A fraction in (0, 1], to take the logarithm of. In float32, from the low half of a word."""
     if working == float64:
-        return 1 - unit(word, working)
+        return 1 - _unit(word, working)
     # 31 bits rather than 24, with which a normal draw reaches 6.6 instead of 5.8.
     return (astype(astype(word & (_LOW_HALF >> 1), "int32"), working) + 0.5) * 2.0**-31
 
@@ -67,7 +67,7 @@ def _scale(given: ArrayLike, shaped: Array, dtype: np.dtype) -> Array:
 @fused
 def random(state: Array, size: ShapeLike | None, dtype: DTypeLike) -> Array:
     shaped, dtype = outline_of_draw(state, size), _float(dtype)
-    return astype(unit(fresh_words(state, shaped)[0], dtype), dtype)
+    return astype(_unit(fresh_words(state, shaped)[0], dtype), dtype)
 
 
 @fused
@@ -78,7 +78,7 @@ def uniform(
     low, high = (converted(end, _working(dtype), device_of(shaped)) for end in (low, high))
     span = high - low
     span = refusing(span, (span < 0) | ~isfinite(span), "uniform needs finite bounds, low <= high")
-    share = unit(fresh_words(state, shaped)[0], dtype)
+    share = _unit(fresh_words(state, shaped)[0], dtype)
     return astype(multiply_add(share, _fitted(span, shaped, dtype), low), dtype)
 
 
@@ -90,8 +90,8 @@ def normal(
     shaped, dtype = outline_of_draw(state, size, loc, scale), _float(dtype)
     working, scale = _working(dtype), _scale(scale, shaped, dtype)
     first, second = fresh_words(state, shaped)
-    turn = unit(second if working == float64 else first, working)
-    standard = sqrt(log(tail(first, working)) * -2) * cos(turn * math.tau)
+    turn = _unit(second if working == float64 else first, working)
+    standard = sqrt(log(_tail(first, working)) * -2) * cos(turn * math.tau)
     loc, scale = _fitted(loc, shaped, dtype), _fitted(scale, shaped, dtype)
     return astype(multiply_add(standard, scale, loc), dtype)
 
@@ -100,7 +100,7 @@ def normal(
 def exponential(state: Array, size: ShapeLike | None, scale: ArrayLike, dtype: DTypeLike) -> Array:
     shaped, dtype = outline_of_draw(state, size, scale), _float(dtype)
     scale = _fitted(_scale(scale, shaped, dtype), shaped, dtype)
-    return astype(abs(log(tail(fresh_words(state, shaped)[0], _working(dtype)))) * scale, dtype)
+    return astype(abs(log(_tail(fresh_words(state, shaped)[0], _working(dtype)))) * scale, dtype)
 
 
 BAD_BOUNDS = "the range of integers is empty, or has values that {} does not hold"
