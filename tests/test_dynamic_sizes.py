@@ -179,3 +179,9 @@ def test_softmax_over_an_axis_that_turns_out_empty(softmax, device):
         expected = softmax(mgrt.asarray(x[:, :count])).numpy()
         np.testing.assert_allclose(masked(x), expected, rtol=1e-6, strict=True)
         np.testing.assert_allclose(declared(x[:, :count])[0], expected, rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("ask", [len, lambda x: x.size > 0, lambda x: x.shape[0] == 2])
+def test_asking_for_such_a_size_says_that_the_data_decides(ask):
+    with pytest.raises(mgrt.GraphError, match=r"depends on the data.*mgrt\.cond"):
+        mgrt.compile(lambda x: x * ask(x[x > 0]))(np.ones(3))

@@ -165,3 +165,8 @@ def test_pickles_are_copies():
     copy = pickle.loads(pickle.dumps(tensor))
     assert repr(copy) == repr(tensor)
     assert copy.writable
+
+
+def test_iterating_makes_one_view_at_a_time():
+    rows = iter(mgrt.broadcast_to(mgrt.asarray([1, 2]), (1 << 40, 2)))
+    assert next(rows).tolist() == [1, 2]

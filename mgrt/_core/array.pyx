@@ -12,6 +12,7 @@ import numpy as np
 
 from mgrt._core import hooks, numpy_names
 from mgrt._core.numpy_calls import call_function, call_ufunc
+from mgrt._core.sizes import product
 
 API_VERSIONS: tuple[str, ...] = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
@@ -147,10 +148,7 @@ cdef class Array:
     @property
     def size(self):
         """The number of elements."""
-        total = 1
-        for extent in self.shape:
-            total = total * extent
-        return total
+        return product(self.shape)
 
     @property
     def T(self):
@@ -179,7 +177,7 @@ cdef class Array:
         return self.shape[0].__index__()
 
     def __iter__(self):
-        return iter([self[position] for position in range(len(self))])
+        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, key):
         return GETITEM.function(self, key)

@@ -6,9 +6,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
-from mgrt._core.ports import Port
-
 from mgrt._core.node import CompNode
+from mgrt._core.ports import Port
 from mgrt._core.program import Plan
 from mgrt._core.runs import Run
 from mgrt._core.tensor import Tensor

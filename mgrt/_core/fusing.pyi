@@ -8,8 +8,9 @@ that is traced, or has an argument that no signature can describe, goes to the f
 
 from typing import Any
 
-from mgrt._core.shortcuts import Shortcut
 from typing_extensions import TypeAlias
+
+from mgrt._core.shortcuts import Shortcut
 
 MAX_JOINED: int = 8
 Role: TypeAlias = int

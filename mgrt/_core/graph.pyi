@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any, Final
 
 from mgrt._core.constant import Constant
-
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import SizeContext
 from mgrt._core.provenance import Origin
@@ -149,6 +148,9 @@ class Graph:
 
     def add_constant(self, constant: object) -> Value:
         """The value of a `Constant`."""
+
+    def _numbers(self) -> dict[Value, object]:
+        """The Python number that each literal was rounded from."""
 
     def constant(self, constant: Constant):
         """A Var that starts as `constant`."""

@@ -386,6 +386,10 @@ cdef class Graph:
             value = self.literals[key] = self.add_constant(Constant(array))
         return value
 
+    def _numbers(self) -> dict[Value, object]:
+        """The Python number that each literal was rounded from."""
+        return {value: number for (number, _), value in self.literals.items()}
+
     def constant(self, constant: Constant):
         """A Var that starts as `constant`."""
         from mgrt._core.var import Var

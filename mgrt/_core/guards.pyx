@@ -15,7 +15,7 @@ import numpy as np
 from mgrt._core.sizes cimport Expr
 
 from mgrt._core.errors import GraphError
-from mgrt._core.sizes import maximum, minimum, nonnegative, substitute
+from mgrt._core.sizes import maximum, minimum, nonnegative, product, substitute, symbols_of
 
 
 class TraceError(GraphError):
@@ -65,7 +65,7 @@ cdef class SizeContext:
             return True
         if nonnegative(-1 - dim):
             return False
-        raise _unknown(f"whether {dim} >= 0")
+        raise _unknown(self, dim, f"whether {dim} >= 0")
 
     cpdef bint equal(self, object left, object right) except -1:
         """Whether two Dims are equal. The answer is guarded."""
@@ -76,7 +76,7 @@ cdef class SizeContext:
             return False
         value = self.hint(difference)
         if value is None:
-            raise _unknown(f"whether {left} == {right}")
+            raise _unknown(self, difference, f"whether {left} == {right}")
         if value == 0:
             self.guard(difference)
             self.guard(-difference)
@@ -104,7 +104,7 @@ cdef class SizeContext:
         """The value of a Dim, which from now on is the only one that the trace serves."""
         value = self.hint(dim)
         if value is None or (self.trusting and type(dim) is Expr):
-            raise _unknown(f"the size {dim}")
+            raise _unknown(self, dim, f"the size {dim}")
         self.equal(dim, value)
         return value
 
@@ -149,7 +149,12 @@ cdef bint _never_zero(object dim) except -1:
     return nonnegative(dim - 1) or nonnegative(-1 - dim)
 
 
-cdef object _unknown(str question):
+cdef object _unknown(SizeContext sizes, object dim, str question):
+    if any([each in sizes.symbols and each not in sizes.hints for each in symbols_of(dim)]):
+        return TraceError(
+            f"{question} depends on the data: compute with x.shape[0], not len(x), "
+            "and branch with mgrt.cond"
+        )
     return TraceError(
         f"{question} is not known until the graph runs; "
         "give the input a fixed size, or use mgrt.compile, which traces with real sizes"
@@ -218,7 +223,7 @@ cdef class Size:
 
     def __pow__(self, other, modulus=None):
         if type(other) is int and other >= 0:
-            return self.context.wrap(_power(self.dim, other))
+            return self.context.wrap(product([self.dim] * other))
         return _lift(self) ** (float(other) if type(other) is int else other)
 
     def __rpow__(self, other, modulus=None):
@@ -285,13 +290,6 @@ cdef bint _is_real(object value) except -1:
 
 cdef object _lift(Size size):
     return size.context.graph.lift(size)
-
-
-cdef object _power(object dim, int exponent):
-    total = 1
-    for _ in range(exponent):
-        total = total * dim
-    return total
 
 
 cdef object _combine(object operation, object left, object right, Size size):

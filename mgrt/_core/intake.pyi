@@ -2,9 +2,8 @@
 # mypy: disable-error-code="no-untyped-def, override, misc"
 """Where Tensors come from: other libraries' arrays, Python numbers, or only a shape."""
 
-from mgrt._core.shortcuts import Shortcut
-
 from mgrt._core.node import CompNode
+from mgrt._core.shortcuts import Shortcut
 from mgrt._core.tensor import Tensor
 
 class Converter(Shortcut):

@@ -10,9 +10,9 @@ when they are next read. So writes take effect in program order, as they do on T
 from typing import Any, Final
 
 import numpy as np
-from mgrt._core.constant import Constant
 
 from mgrt._core.array import Array
+from mgrt._core.constant import Constant
 from mgrt._core.graph import Graph, Value
 
 class Var(Array):
