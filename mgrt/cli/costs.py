@@ -13,7 +13,8 @@ from mgrt._core.primitive import Kind
 from mgrt._core.program import Program
 from mgrt._core.sizes import product, substitute
 from mgrt.cli.timing import Contestant, sample
-from mgrt.ops.primitives.contractions import matmul, pool
+from mgrt.ops.primitives.contractions import matmul
+from mgrt.ops.primitives.pooling import pool
 
 LONG_CALL = 2e-3  # a call of this many seconds is past both overheads and caches
 

@@ -23,6 +23,7 @@ from mgrt.kernel.bodies import ErrorMaker
 from mgrt.kernel.scalar import BOOL, INT64, Scalar
 from mgrt.ops.primitives import control
 from mgrt.ops.primitives.elementwise import logical_and, logical_not, where
+from mgrt.ops.primitives.ordering import needed_operators
 from mgrt.ops.primitives.views import reshape, strided_slice
 
 
@@ -194,7 +195,7 @@ class _Flattener:
 
         Nothing will read the results at the positions `unread`, so a scan need not stack them.
         """
-        operators = control.needed_operators(self.graph, block, results, effects=True)
+        operators = needed_operators(self.graph, block, results, effects=True)
         extra = [value for op in operators for value in op.dependencies]
         read = (value for at, value in enumerate(results) if at not in unread)
         wanted = {*read, *extra, *(value for op in operators for value in op.inputs)}

@@ -24,8 +24,9 @@ from mgrt.ops.arguments import (
 )
 from mgrt.ops.manipulation import broadcast_to, concat, flip, narrow, permute_dims, reshape
 from mgrt.ops.padding import pad
-from mgrt.ops.primitives.contractions import Window, convolution
+from mgrt.ops.primitives.convolution import convolution
 from mgrt.ops.primitives.views import strided_slice
+from mgrt.ops.primitives.windows import Window
 
 
 def _operands(

@@ -25,11 +25,11 @@ from mgrt.ops.arguments import (
     same_shape,
     same_size,
 )
-from mgrt.ops.creation import arange
 from mgrt.ops.dtypes import astype, float32, float64
 from mgrt.ops.manipulation import broadcast_to, expand_dims, reshape, take
 from mgrt.ops.primitives.checks import refusing
 from mgrt.ops.primitives.elementwise import sqrt, where
+from mgrt.ops.ranges import arange
 from mgrt.ops.selection import flat_index
 from mgrt.random import Generator
 

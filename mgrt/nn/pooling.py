@@ -9,7 +9,8 @@ from mgrt.nn.precision import narrowed, to_working_float
 from mgrt.nn.windows import Padding, Steps, Widths, margins, per_axis, reach, spatial_rank
 from mgrt.ops.arguments import Array, ArrayLike, as_array, converted, device_of, fused, is_always
 from mgrt.ops.manipulation import broadcast_to, repeated
-from mgrt.ops.primitives.contractions import Window, pool
+from mgrt.ops.primitives.pooling import pool
+from mgrt.ops.primitives.windows import Window
 
 
 def _geometry(

@@ -17,10 +17,11 @@ from mgrt.ops.arguments import (
     same_shape,
     same_size,
 )
-from mgrt.ops.creation import arange, zeros
+from mgrt.ops.creation import zeros
 from mgrt.ops.dtypes import astype
 from mgrt.ops.manipulation import expand_dims, split
 from mgrt.ops.primitives.elementwise import sigmoid, tanh, where
+from mgrt.ops.ranges import arange
 from mgrt.transforms.compiled import compile
 from mgrt.transforms.loops import scan
 

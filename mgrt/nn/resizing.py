@@ -27,10 +27,10 @@ from mgrt.ops.arguments import (
     is_sequence,
     replaced,
 )
-from mgrt.ops.creation import arange
 from mgrt.ops.dtypes import astype
 from mgrt.ops.manipulation import repeated, reshape, take
 from mgrt.ops.primitives.elementwise import clamp, maximum, where
+from mgrt.ops.ranges import arange
 
 Mode = Literal["nearest", "linear", "cubic"]
 # An element's weight as a function of its distance: one piece from 0 to 1, the next from 1 to 2.

@@ -9,20 +9,14 @@ from typing import Any as _Any
 from mgrt.ops.arithmetic import clip, conj, imag, isclose, nan_to_num, nextafter, real, round
 from mgrt.ops.binning import bincount, histogram
 from mgrt.ops.creation import (
-    arange,
     asarray,
     empty,
     empty_like,
-    eye,
     from_dlpack,
     full,
     full_like,
-    linspace,
-    meshgrid,
     ones,
     ones_like,
-    tril,
-    triu,
     zeros,
     zeros_like,
 )
@@ -47,14 +41,7 @@ from mgrt.ops.dtypes import (
     uint64,
 )
 from mgrt.ops.dtypes import bool_ as bool
-from mgrt.ops.dynamic import (
-    nonzero,
-    repeat,
-    unique_all,
-    unique_counts,
-    unique_inverse,
-    unique_values,
-)
+from mgrt.ops.dynamic import nonzero, repeat
 from mgrt.ops.indexing import add_at, getitem, setitem  # noqa: F401
 from mgrt.ops.inspection import Inspection as __array_namespace_info__
 from mgrt.ops.manipulation import (
@@ -77,7 +64,7 @@ from mgrt.ops.manipulation import (
     tile,
     unstack,
 )
-from mgrt.ops.matrices import cross, diag, diagonal, outer, trace
+from mgrt.ops.matrices import cross, diag, diagonal, eye, outer, trace, tril, triu
 from mgrt.ops.padding import pad
 from mgrt.ops.primitives.elementwise import (
     abs,
@@ -148,8 +135,10 @@ from mgrt.ops.primitives.elementwise import (
 )
 from mgrt.ops.products import einsum, matmul, tensordot, vecdot
 from mgrt.ops.quantiles import median, quantile
+from mgrt.ops.ranges import arange, linspace, meshgrid
 from mgrt.ops.runtime import add_update, checksum, relayout
 from mgrt.ops.selection import put_along_axis, take_along_axis, unravel_index
+from mgrt.ops.sets import unique_all, unique_counts, unique_inverse, unique_values
 from mgrt.ops.signals import convolve, interp
 from mgrt.ops.sorting import argsort, isin, searchsorted, sort, top_k
 from mgrt.ops.statistics import (

@@ -100,7 +100,7 @@ def destination(name: str, dst: ArrayLike, *operands: ArrayLike) -> Array:
     graph = graph_of((dst, *operands))
     if graph is None and isinstance(dst, np.ndarray):
         dst = from_numpy(dst, copy=False)
-    if not (isinstance(dst, Tensor | Var) or hasattr(dst, "__dlpack__")) or getattr(dst, "weak", 0):
+    if dst.weak if isinstance(dst, Var) else not hasattr(dst, "__dlpack__"):
         raise TypeError(f"{name} writes to an array, not to a {type(dst).__name__}")
     if isinstance(dst, Tensor) and overlaps_itself(dst):
         raise GraphError(

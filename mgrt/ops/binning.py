@@ -21,7 +21,7 @@ from mgrt.ops.arguments import (
     is_sequence,
     same_shape,
 )
-from mgrt.ops.creation import linspace, zeros
+from mgrt.ops.creation import zeros
 from mgrt.ops.cumulative import diff
 from mgrt.ops.dtypes import as_real, astype, float64, int64, widened
 from mgrt.ops.manipulation import reshape, take
@@ -30,6 +30,7 @@ from mgrt.ops.primitives.checks import refusal, refusing
 from mgrt.ops.primitives.control import dynamic_size
 from mgrt.ops.primitives.elementwise import clamp, isfinite, where
 from mgrt.ops.primitives.reductions import reduce
+from mgrt.ops.ranges import linspace
 from mgrt.ops.selection import scatter
 from mgrt.ops.sorting import searchsorted
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from typing import NamedTuple
-
 import numpy as np
 
 from mgrt._core.errors import GraphError
@@ -23,16 +20,14 @@ from mgrt.ops.arguments import (
     holds_arrays,
     replaced,
 )
-from mgrt.ops.creation import arange
-from mgrt.ops.cumulative import cumulative_sum, diff
+from mgrt.ops.cumulative import cumulative_sum
 from mgrt.ops.dtypes import bool_, int16, int64
-from mgrt.ops.manipulation import along_or_flat, broadcast_to, narrow, repeated, reshape, take
+from mgrt.ops.manipulation import along_or_flat, broadcast_to, repeated, reshape, take
 from mgrt.ops.padding import pad
 from mgrt.ops.primitives.checks import refusal
 from mgrt.ops.primitives.compaction import CHUNK, compact, sources
 from mgrt.ops.primitives.control import dynamic_size
-from mgrt.ops.selection import scatter, unraveled
-from mgrt.ops.sorting import argsort, sort
+from mgrt.ops.selection import unraveled
 
 
 def _totals_by_chunk(mask: Array) -> Array:
@@ -107,66 +102,3 @@ def _repeat_each(x: ArrayLike, repeats: ArrayLike, axis: int | None) -> Array:
     else:  # known now, so the shape stays static
         total = int(np.sum(repeats)) * (x.shape[axis] if np.size(repeats) == 1 else 1)
     return take(x, sources.apply((ends,), (total,)), axis=axis)
-
-
-class UniqueAll(NamedTuple):
-    values: Array
-    indices: Array
-    inverse_indices: Array
-    counts: Array
-
-
-class UniqueCounts(NamedTuple):
-    values: Array
-    counts: Array
-
-
-class UniqueInverse(NamedTuple):
-    values: Array
-    inverse_indices: Array
-
-
-def _starts_a_run(ordered: Array) -> Array:
-    (length,) = ordered.shape
-    before = narrow(pad(ordered, (1, 0)), 0, 0, length)
-    return (ordered != before) | (arange(length, device=device_of(ordered)) == 0)
-
-
-def _distinct(ordered: Array) -> tuple[Array, Array]:
-    """The first of each run of equal elements, and where it is."""
-    starts = flat_nonzero(_starts_a_run(ordered))
-    return take(ordered, starts), starts
-
-
-@fused
-def unique_values(x: ArrayLike, /) -> Array:
-    """The distinct elements, in ascending order. Every NaN is distinct."""
-    return _distinct(sort(reshape(x, -1)))[0]
-
-
-@fused
-def unique_counts(x: ArrayLike, /) -> UniqueCounts:
-    """`unique_values`, and how often each occurs."""
-    flat = reshape(x, -1)
-    values, starts = _distinct(sort(flat))
-    return UniqueCounts(values, diff(starts, append=flat.shape[0]))
-
-
-@fused
-def unique_all(x: ArrayLike, /) -> UniqueAll:
-    """`unique_counts`, the flat index at which each first occurs, and `unique_inverse`."""
-    x = as_array(x)
-    flat = reshape(x, -1)
-    order = argsort(flat)
-    ordered = take(flat, order)
-    values, starts = _distinct(ordered)
-    inverse = scatter(order, order, cumulative_sum(_starts_a_run(ordered)) - 1, 0)
-    counts = diff(starts, append=math.prod(x.shape))
-    return UniqueAll(values, take(order, starts), reshape(inverse, x.shape), counts)
-
-
-@fused
-def unique_inverse(x: ArrayLike, /) -> UniqueInverse:
-    """`unique_values`, and for each element of `x` its index among them."""
-    found = unique_all(x)
-    return UniqueInverse(found.values, found.inverse_indices)

@@ -13,7 +13,6 @@ from mgrt._core.guards import Size, SizeContext, as_dim, as_size, size_max, size
 from mgrt._core.joining import join
 from mgrt._core.stretching import stretched_shapes
 from mgrt._core.tensor import Tensor
-from mgrt._core.transfers import snapshot
 from mgrt._core.var import graph_of
 from mgrt.kernel.scalar import INT64
 from mgrt.ops.arguments import (
@@ -198,7 +197,7 @@ def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Array:
     axis = as_axis(axis, parts[0].ndim + 1)
     if _are_many_tensors(parts):
         if 0 < axis == parts[0].ndim:  # one tiled transpose, not a pass with gaps for each part
-            return snapshot(moveaxis(join(parts, 0, stacked=True), 0, -1))
+            return moveaxis(join(parts, 0, stacked=True), 0, -1).copy()
         return join(parts, axis, stacked=True)
     for part in parts:
         if not same_shape(part.shape, parts[0].shape):

@@ -1,25 +1,96 @@
-"""Diagonals, and the products of two vectors that sum nothing."""
+"""Diagonals and triangles, and the products of two vectors that are no contraction."""
 
 from __future__ import annotations
 
+import sys
+
+import numpy as np
+
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import as_size, size_max, size_min
+from mgrt._core.primitive import Composite
+from mgrt._core.var import Var
+from mgrt.kernel.scalar import is_float
 from mgrt.ops import statistics
 from mgrt.ops.arguments import (
     Array,
     ArrayLike,
+    Device,
+    DTypeLike,
     Length,
     as_array,
+    as_shape,
+    check_scalar,
     device_of,
     fused,
     promoted,
     same_size,
 )
-from mgrt.ops.creation import arange, eye
+from mgrt.ops.creation import creation_dtype, outline
 from mgrt.ops.dtypes import astype, bool_, widened
 from mgrt.ops.manipulation import moveaxis, reshape, stack, take
 from mgrt.ops.padding import pad
 from mgrt.ops.primitives.elementwise import where
+from mgrt.ops.primitives.movement import positions
+from mgrt.ops.ranges import arange
+
+
+def _offset(k: ArrayLike) -> ArrayLike:
+    """A diagonal's offset within int64. Those further out miss every matrix all the same."""
+    return max(min(k, sys.maxsize), -sys.maxsize) if type(k) is int else k
+
+
+def _diagonals(matrices: Var, k: Var) -> Array:
+    """Which diagonal each element is on, to be compared with `k`."""
+    check_scalar(k, "k")
+    if is_float(k.dtype):
+        raise TypeError(f"k must be an integer, got {k.dtype}")
+    row, column = (positions.apply((matrices,), (matrices.ndim - back,)) for back in (2, 1))
+    return column - row
+
+
+def _eye(outline: Var, k: Var, dtype: np.dtype) -> Array:
+    return astype(_diagonals(outline, k) == k, dtype)
+
+
+_EYE = Composite("eye", _eye)
+
+
+@fused
+def eye(
+    n_rows: Length,
+    n_cols: Length | None = None,
+    /,
+    k: Length = 0,
+    dtype: DTypeLike = None,
+    *,
+    device: Device = None,
+) -> Array:
+    """A matrix with ones on the diagonal that is `k` above the main one, and zeros elsewhere."""
+    shape = as_shape((n_rows, n_rows if n_cols is None else n_cols))
+    return _EYE.apply((outline(shape, device), _offset(k)), (creation_dtype(dtype, 0.0),))
+
+
+def _triangle(x: Var, k: Var, upper: bool) -> Array:
+    if x.ndim < 2:
+        raise GraphError(f"a triangle needs two axes or more, got the shape {x.shape}")
+    diagonals = _diagonals(x, k)
+    return where(diagonals >= k if upper else diagonals <= k, x, False)
+
+
+_TRIANGLE = Composite("triangle", _triangle)
+
+
+@fused
+def tril(x: ArrayLike, /, k: ArrayLike = 0) -> Array:
+    """Each matrix with zeros above the diagonal that is `k` above the main one."""
+    return _TRIANGLE.apply((as_array(x), _offset(k)), (False,))
+
+
+@fused
+def triu(x: ArrayLike, /, k: ArrayLike = 0) -> Array:
+    """Each matrix with zeros below the diagonal that is `k` above the main one."""
+    return _TRIANGLE.apply((as_array(x), _offset(k)), (True,))
 
 
 @fused

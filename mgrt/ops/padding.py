@@ -25,10 +25,10 @@ from mgrt.ops.arguments import (
     replaced,
     surely_at_least,
 )
-from mgrt.ops.creation import arange
 from mgrt.ops.manipulation import broadcast_to, concat, flip, narrow, take
 from mgrt.ops.primitives import movement
 from mgrt.ops.primitives.elementwise import clamp, where
+from mgrt.ops.ranges import arange
 
 
 @fused

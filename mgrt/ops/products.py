@@ -24,7 +24,6 @@ from mgrt.ops.arguments import (
     promoted,
     same_size,
 )
-from mgrt.ops.creation import arange
 from mgrt.ops.dtypes import astype, boosted, widened
 from mgrt.ops.manipulation import (
     broadcast_shapes,
@@ -37,6 +36,7 @@ from mgrt.ops.manipulation import (
     take,
 )
 from mgrt.ops.primitives import contractions
+from mgrt.ops.ranges import arange
 
 _UNKNOWN_SIZE = 64  # stands for a run-time size in the choice of an order of contractions
 

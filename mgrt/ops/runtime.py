@@ -14,11 +14,11 @@ from mgrt._core.transfers import as_words, snapshot
 from mgrt._core.var import Var, graph_of
 from mgrt.kernel.scalar import BOOL, is_float
 from mgrt.ops.arguments import Array, ArrayLike, as_array, destination, same_size
-from mgrt.ops.creation import arange
 from mgrt.ops.dtypes import astype, int64, uint32, widened
 from mgrt.ops.manipulation import reshape
 from mgrt.ops.primitives.elementwise import equal, where
 from mgrt.ops.primitives.reinterpreting import unsigned_bits
+from mgrt.ops.ranges import arange
 from mgrt.ops.statistics import sum as total
 
 NUMBERS = (bool, int, float)

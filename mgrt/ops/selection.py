@@ -24,10 +24,10 @@ from mgrt.ops.arguments import (
     fused,
     replaced,
 )
-from mgrt.ops.creation import arange
 from mgrt.ops.manipulation import along_or_flat, broadcast_to, reshape, take
 from mgrt.ops.primitives import routines
 from mgrt.ops.primitives.checks import in_range
+from mgrt.ops.ranges import arange
 
 
 def flat_index(indices: Sequence[ArrayLike], lengths: Sequence[Length]) -> Array:

@@ -20,8 +20,9 @@ from mgrt.ops.arguments import (
 from mgrt.ops.dtypes import as_real, astype, widened
 from mgrt.ops.manipulation import flip, reshape, take
 from mgrt.ops.padding import pad
-from mgrt.ops.primitives.contractions import Window, convolution
+from mgrt.ops.primitives.convolution import convolution
 from mgrt.ops.primitives.elementwise import isnan, maximum, minimum, where
+from mgrt.ops.primitives.windows import Window
 from mgrt.ops.sorting import searchsorted
 
 

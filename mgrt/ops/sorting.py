@@ -27,7 +27,6 @@ from mgrt.ops.arguments import (
     surely_at_least,
     type_of,
 )
-from mgrt.ops.creation import arange
 from mgrt.ops.dtypes import astype
 from mgrt.ops.manipulation import (
     along_or_flat,
@@ -43,6 +42,7 @@ from mgrt.ops.padding import pad
 from mgrt.ops.primitives import routines
 from mgrt.ops.primitives.elementwise import isnan, logical_not, where
 from mgrt.ops.primitives.promotion import promote
+from mgrt.ops.ranges import arange
 from mgrt.ops.selection import take_along_axis
 
 _BLOCK = 32  # elements for which one extreme stands, in the search for a few

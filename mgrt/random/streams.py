@@ -23,11 +23,12 @@ from mgrt.ops.arguments import (
     from_values,
     fused,
 )
-from mgrt.ops.creation import arange, outline
+from mgrt.ops.creation import outline
 from mgrt.ops.dtypes import uint64
 from mgrt.ops.manipulation import broadcast_shapes
 from mgrt.ops.primitives.bits import threefry
 from mgrt.ops.primitives.checks import refusing
+from mgrt.ops.ranges import arange
 
 # The places in a generator's state.
 _KEY, _DRAWN, _SPAWNED = range(3)

@@ -19,7 +19,8 @@ from mgrt._core.primitive import Kind
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, as_var
 from mgrt.ops.arguments import copied
-from mgrt.ops.primitives.control import Pause, needed_operators
+from mgrt.ops.primitives.control import Pause
+from mgrt.ops.primitives.ordering import needed_operators
 from mgrt.transforms.host import call_host
 from mgrt.transforms.replay import Recording, Replay
 

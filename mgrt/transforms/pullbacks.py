@@ -19,7 +19,7 @@ from mgrt._core.var import Var, as_var, graph_of
 from mgrt.kernel.scalar import is_float
 from mgrt.ops.arguments import copied
 from mgrt.ops.primitives import movement
-from mgrt.ops.primitives.control import needed_operators
+from mgrt.ops.primitives.ordering import needed_operators
 from mgrt.transforms.compiled import compile
 from mgrt.transforms.keeping import exchanged
 from mgrt.transforms.recalling import Recall

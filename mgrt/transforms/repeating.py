@@ -17,7 +17,7 @@ from mgrt._core.keys import typed_key
 from mgrt._core.primitive import CONSTANT, INPUT, Kind
 from mgrt._core.program import Results
 from mgrt._core.var import Var
-from mgrt.ops.primitives.control import needed_operators
+from mgrt.ops.primitives.ordering import needed_operators
 from mgrt.transforms.captures import CapturingGraph
 
 

@@ -13,7 +13,8 @@ from mgrt._core.sizes import Expr, substitute
 from mgrt._core.tensor import Tensor
 from mgrt._core.var import Var, as_var, graph_of
 from mgrt.kernel import Dim
-from mgrt.ops.primitives.control import needed_operators, parameters
+from mgrt.ops.primitives.control import parameters
+from mgrt.ops.primitives.ordering import needed_operators
 from mgrt.transforms.loops import reapply
 
 

@@ -13,9 +13,11 @@ from mgrt.compiler.constants import constant_array, number_node, single_number
 from mgrt.compiler.flow import Node
 from mgrt.kernel import scalar
 from mgrt.ops.primitives import elementwise
-from mgrt.ops.primitives.contractions import Window, convolution, matmul
+from mgrt.ops.primitives.contractions import matmul
+from mgrt.ops.primitives.convolution import convolution
 from mgrt.ops.primitives.movement import pad, take
 from mgrt.ops.primitives.views import reshape, strided_slice
+from mgrt.ops.primitives.windows import Window
 
 
 def multiply_bytes(node: Node, is_private: Callable[[Node], bool]) -> Iterator[Node]:

@@ -179,3 +179,18 @@ stretch = Primitive(
     vjp=_stretch_vjp,
     on_tensor=Tensor._broadcast,
 )
+
+
+# Shorthands for gradients.
+
+
+def reshaped(x: Var, *dims: Dim) -> Var:
+    result: Var = reshape.apply((x,), (dims,))
+    return result
+
+
+def swapped(x: Var, one: int, other: int) -> Var:
+    order = list(range(x.ndim))
+    order[one], order[other] = order[other], order[one]
+    result: Var = transpose.apply((x,), (tuple(order),))
+    return result

@@ -21,7 +21,7 @@ from mgrt._core.sizes import maximum, minimum, nonnegative, product
 from mgrt._core.stretching import distance
 from mgrt.kernel import Dim, Index
 from mgrt.ops.custom.operators import KernelCall, KernelOperator, defined
-from mgrt.ops.primitives.contractions import Window
+from mgrt.ops.primitives.windows import Window
 from mgrt.transforms.files.schema import named_arguments
 
 # Each is a truth, or a size that must be at least 0. One is read only if those before it hold.

@@ -17,7 +17,7 @@ from mgrt._core.primitive import CONSTANT, Kind
 from mgrt._core.tensor import Tensor
 from mgrt._core.tracing import untraced
 from mgrt.kernel import Dim
-from mgrt.ops.primitives.control import needed_operators
+from mgrt.ops.primitives.ordering import needed_operators
 from mgrt.transforms.captures import overlap
 from mgrt.transforms.files import container
 from mgrt.transforms.files.coverage import Trace, cover
