@@ -145,3 +145,32 @@ def test_only_a_program_with_both_a_check_and_a_write_pays_for_it():
     assert kernels(lambda table, rows: table[rows]) == 1
     assert kernels(lambda table, rows: mgrt.add_update(first, table) is None) == 1
     assert kernels(write_both) == 3  # the sum, the verdict on its check, and the writes
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["cpu", *GPUS])
+@pytest.mark.parametrize("options", [{}, {"memory_strategy": "sublinear"}])
+def test_a_training_step_with_a_bad_token_or_label_changes_no_weight(name, options):
+    node, rng = open_node(name), np.random.default_rng(0)
+    start = [rng.standard_normal((16, 16), np.float32) / 4 for _ in range(6)]
+    weights = [mgrt.asarray(each, device=node, copy=True) for each in start]
+
+    def loss(weights, tokens, labels):
+        x = weights[0][tokens]
+        for layer in weights[1:]:
+            x = mgrt.tanh(x @ layer)
+        return mgrt.nn.cross_entropy(x, labels)
+
+    @mgrt.compile(**options)
+    def step(tokens, labels):
+        for weight, gradient in zip(weights, mgrt.grad(loss)(weights, tokens, labels), strict=True):
+            weight -= gradient
+
+    good, bad = (mgrt.asarray([1] * 63 + [last], device=node) for last in (2, 99))
+    for arguments in [(good, bad), (bad, good)]:
+        with pytest.raises(IndexError):
+            step(*arguments)
+            node.synchronize()
+        np.testing.assert_array_equal([weight.numpy() for weight in weights], start)
+    step(good, good)
+    assert all((weight.numpy() != old).any() for weight, old in zip(weights, start, strict=True))
