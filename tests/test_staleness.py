@@ -9,6 +9,7 @@ import functools
 import itertools
 import operator
 import os
+import queue
 import threading
 import time
 import types
@@ -55,10 +56,20 @@ def test_iterators_and_fresh_entropy_are_refused():
         lambda x: x * next(numbers),
         lambda x: x * sum(itertools.islice(numbers, 1)),
         lambda x: x * (time.monotonic_ns() % 999_983),
+        lambda x: x * time.time(),  # two of these round to one float32
         lambda x: x * np.random.default_rng().random(),
     ):
         with pytest.raises(mgrt.GraphError, match="an iterator, a clock or entropy"):
             mgrt.compile(function)(X)
+
+
+@pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
+def test_taking_from_a_queue_is_refused_before_it_loses_an_item(kind):
+    items = kind()
+    items.put(2)
+    with pytest.raises(mgrt.GraphError, match="from a queue"):
+        mgrt.compile(lambda x: x * items.get())(X)
+    assert items.qsize() == 1
 
 
 def test_logs_and_caches_are_harmless_and_written_once():
@@ -88,6 +99,8 @@ def test_logs_and_caches_are_harmless_and_written_once():
         (lambda holder: np.array([holder]), lambda holders: holders[0].value),
         (lambda holder: weakref.WeakValueDictionary(key=holder), lambda held: held["key"].value),
         (lambda holder: slice(holder, None), lambda part: part.start.value),
+        (lambda holder: holder, lambda holder: int("{.value:02}".format(holder))),  # noqa: UP032
+        (lambda holder: ("{h.value}", holder), lambda pair: int(pair[0].format(h=pair[1]))),
     ],
 )
 def test_a_change_is_seen_through_the_standard_library(wrap, read):
@@ -147,6 +160,58 @@ def test_a_constant_cannot_share_memory_with_written_state():
     tensor = mgrt.asarray(array)
     with pytest.raises(mgrt.GraphError, match="same memory"):
         mgrt.compile(lambda x: mgrt.add_update(tensor, x) * array)(X)
+
+
+@pytest.mark.parametrize("twin", [mgrt.asarray, lambda array: mgrt.asarray(array[::-1])])
+def test_written_state_cannot_have_a_twin_over_the_same_array(twin):
+    array = np.zeros((2, 3), np.float32).T
+    written, other = mgrt.asarray(array[:, 0]), twin(array[:, 0])
+    function = mgrt.compile(lambda x: (other * x, mgrt.add_update(written, x))[0])
+    with pytest.raises(mgrt.GraphError, match="made separately"):
+        function(X)
+    array = np.ones((3, 2), np.float32)
+    written, other = mgrt.asarray(array[:, 0]), twin(array[:, 1])
+    assert function(X).tolist() == [1, 2, 3]
+
+
+def over_a_bytearray(count):
+    memory = bytearray(4 * count)
+    return np.frombuffer(memory, np.float32), np.frombuffer(memory, np.float32).fill
+
+
+def over_a_tensor(count):
+    tensor = mgrt.zeros(count)
+    return tensor.numpy(), functools.partial(tensor.__setitem__, ...)
+
+
+@pytest.mark.parametrize("count", [3, 30_000])
+@pytest.mark.parametrize("make", [over_a_bytearray, over_a_tensor])
+def test_a_write_to_memory_that_numpy_cannot_lock_is_seen(make, count):
+    weights, fill = make(count)
+    function = mgrt.compile(lambda x: x + weights[:3])
+    for value in (0, 1, 1, 2):
+        fill(value)
+        assert function(X)[0] == 1 + value
+    before = mgrt.counters()["compilations"]
+    function(X)
+    assert mgrt.counters()["compilations"] == before
+
+
+def test_a_record_is_watched():
+    table = np.ones(2, [("scale", "f4"), ("offset", "f4")])
+    record = table[1]
+    function = mgrt.compile(lambda x: x * record["scale"])
+    for table["scale"][1] in (1, 2):
+        assert function(X)[0] == record["scale"]
+
+
+def test_the_base_of_a_captured_view_is_locked_too():
+    base = np.ones(6, np.float32)
+    view = base[::2]
+    function = mgrt.compile(lambda x: x * view)
+    function(X)
+    with pytest.raises(ValueError, match="read-only"):
+        base[0] = 2
 
 
 def test_static_arguments_are_told_apart_by_the_types_within():

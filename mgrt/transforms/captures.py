@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgrt._core.aliasing import span
+from mgrt._core.aliasing import may_overlap, span
 from mgrt._core.constant import Constant
 from mgrt._core.graph import Graph, Value
 from mgrt._core.guards import SizeContext, TraceError
@@ -97,6 +97,16 @@ def overlap(a: Tensor, b: Tensor) -> bool:
     return max(one.start, other.start) < min(one.stop, other.stop)
 
 
+def shares_elements(tensor: Tensor, other: Tensor | np.ndarray) -> bool:
+    """Whether they do by their addresses. On a GPU, it is enough that their ranges meet."""
+    if isinstance(other, Tensor) and not may_overlap(tensor, other):
+        return False
+    if not tensor.device.addressable:
+        return isinstance(other, Tensor)
+    with untraced():
+        return bool(np.shares_memory(np.asarray(tensor), np.asarray(other)))
+
+
 class CapturingGraph(Graph):
     """A graph in which Tensors and NumPy arrays can be operands.
 
@@ -176,10 +186,20 @@ class CapturingGraph(Graph):
         """The captured NumPy arrays that were not temporaries."""
         return [array for alive in self._arrays if (array := alive()) is not None]
 
+    def _refuse_other_wrappers(self, written: Tensor) -> None:
+        """Two Tensors made from one foreign array have a storage each, and no span in common."""
+        others = (each.tensor for each in self.state)
+        if any(x._storage is not written._storage and shares_elements(written, x) for x in others):
+            raise TraceError(
+                "the function writes to a Tensor, and also uses another that was made separately "
+                "from the same memory; make one Tensor, and take any views from that"
+            )
+
     def entangled_spans(self) -> list[Tensor]:
         """A span over each storage in which a written Tensor overlaps another captured one."""
         spans = {}
         for written in (each for each in self.state if each.written):
+            self._refuse_other_wrappers(written.tensor)
             storage = written.tensor._storage
             sharers = [each.tensor for each in self.state if each.tensor._storage is storage]
             if sum(overlap(written.tensor, other) for other in sharers) > 1:

@@ -52,6 +52,7 @@ class _Outline:
 
     def __init__(self, graph: CapturingGraph, numbers: dict[Any, int]) -> None:
         self.graph, self.numbers = graph, numbers
+        self.unrounded = graph._numbers()  # two readings of a clock may be one float32
         self.found: dict[Value, int] = {}
         self.places = {
             initial: (tensor._storage, tensor._offset, tensor.dims, tensor.strides)
@@ -79,7 +80,7 @@ class _Outline:
 
     def _number(self, value: Value) -> Any:
         if value.op.primitive is CONSTANT:
-            return self._attribute(value.op.attributes)
+            return self._attribute(value.op.attributes), self.unrounded.get(value)
         return self.found[value], value.index
 
     def _attribute(self, item: Any) -> Any:

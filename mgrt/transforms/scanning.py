@@ -15,6 +15,7 @@ import functools
 import gc
 import operator
 import os
+import re
 import sys
 import sysconfig
 import threading
@@ -41,9 +42,11 @@ from mgrt._core import bindings
 from mgrt._core.array import Array
 from mgrt._core.bindings import Binding
 from mgrt._core.dispatch import CompiledFunction
+from mgrt.transforms.captures import owner_of
 
 PLAIN_TYPES = (bool, int, float, str, bytes, type(None))
 
+_STATELESS = (*PLAIN_TYPES, np.number, np.bool_, Array)
 _ATTRIBUTE_READS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME"}
 _NAMED_STORES = {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL"}
@@ -54,6 +57,8 @@ _MUTATORS = {name for kind in (list, dict, set, deque) for name in vars(kind)} -
 }
 _READ_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 _READ_ATTRIBUTE_BY_STRING = {"getattr", "hasattr"}
+_FORMAT_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{}]{0,99}})")  # the `v` of "{0.v}"
+_WATCHED_BYTES = 4096  # a call compares about this many of an array that cannot be locked
 # Special methods run without being named. These few mention every attribute and compute nothing.
 _BOOKKEEPING = {
     *("__init__", "__new__", "__post_init__", "__del__", "__repr__", "__str__", "__eq__"),
@@ -102,6 +107,20 @@ class _Variable:
         return self._variable.get(bindings.UNBOUND)
 
 
+class _Exposed:
+    """Elements that something other than NumPy can write to, whatever the array's flags say."""
+
+    def __init__(self, part: np.ndarray | np.void) -> None:
+        while part.nbytes > _WATCHED_BYTES and part.size > 1:
+            outermost = np.argmax(np.abs(part.strides) * (np.array(part.shape) > 1))
+            part = np.array_split(part, 2, outermost)[0]
+        self._part, self._bytes = part, part.tobytes()
+
+    @property
+    def value(self) -> bool:
+        return self._part.tobytes() == self._bytes
+
+
 class Scan:
     """Everything that can be reached from `function` and from the `values` that it is given."""
 
@@ -136,7 +155,7 @@ class Scan:
 
     def may_change(self, binding: Binding) -> bool:
         """Whether the code itself could have changed a place, rather than another thread."""
-        if isinstance(binding.holder, _Variable):
+        if isinstance(binding.holder, _Variable | _Exposed):
             return False
         if isinstance(binding.holder, CellType):
             return CellType in self._stores
@@ -168,14 +187,15 @@ class Scan:
             self._watch(bindings.entry(holder, name))
 
     def _visit(self, item: Any) -> None:
-        if isinstance(item, (*PLAIN_TYPES, np.generic, Array)) or id(item) in self._visited:
+        if isinstance(item, str):
+            self.attributes.update(_FORMAT_ATTRIBUTE.findall(item) if "{" in item else ())
+        if isinstance(item, _STATELESS) or id(item) in self._visited:
             return
         self._visited[id(item)] = item
         if isinstance(item, np.ndarray):
-            self.arrays.append(item)
-            self._pending += item.flat if item.dtype == object else ()
-            if type(item) is not np.ndarray:
-                self._visit_object(item)
+            self._visit_array(item)
+        elif isinstance(item, np.void):  # a record is a view of its array
+            self._watch(bindings.attribute(_Exposed(item), "value"))
         elif isinstance(item, CompiledFunction):
             self._pending.append(item._source.function)
         elif type(item) in _WRAPPER_FIELDS:
@@ -189,6 +209,14 @@ class Scan:
         elif isinstance(item, operator.attrgetter):
             self.attributes.add("*")
         else:
+            self._visit_object(item)
+
+    def _visit_array(self, item: np.ndarray) -> None:
+        self.arrays.append(item)
+        self._pending += item.flat if item.dtype == object else ()
+        if not isinstance(owner_of(item).base, bytes | None):
+            self._watch(bindings.attribute(_Exposed(np.asarray(item)), "value"))
+        if type(item) is not np.ndarray:
             self._visit_object(item)
 
     def _visit_object(self, item: Any) -> None:
@@ -242,6 +270,7 @@ class Scan:
             if isinstance(known, CodeType):
                 self._visit_code(known, namespace)
         strings = {each for each in code.co_consts if type(each) is str}
+        self._pending += strings
         if "globals" in code.co_names:
             for name in namespace.keys() & strings:
                 self._watch_entry(namespace, name)

@@ -17,9 +17,9 @@ from mgrt._core.array import Array
 from mgrt._core.bindings import Binding, frozen
 from mgrt._core.guards import TraceError
 from mgrt._core.program import Results
-from mgrt._core.tracing import current_graph, untraced
+from mgrt._core.tracing import current_graph
 from mgrt._core.var import Var
-from mgrt.transforms.captures import CapturingGraph
+from mgrt.transforms.captures import CapturingGraph, shares_elements
 from mgrt.transforms.freezing import Freezer
 from mgrt.transforms.repeating import repeats
 from mgrt.transforms.scanning import PLAIN_TYPES, Scan
@@ -51,6 +51,7 @@ def watched_call(
             )
     inlined = len(graph.operators) > len(leaves)
     before = Scan(function, static)
+    _refuse_queues(before)
     # Frozen from the start, since a write by the function itself would happen only this once.
     during = Freezer()
     during.hold(before.arrays)
@@ -92,6 +93,16 @@ def watched_call(
     return results
 
 
+def _refuse_queues(scan: Scan) -> None:
+    """A second trace, as for an iterator, would lose an item or wait for ever."""
+    takes = not scan.attributes.isdisjoint(("get", "get_nowait"))
+    if takes and any(hasattr(type(item), "get_nowait") for item in scan.objects):
+        raise TraceError(
+            "the function seems to take an item from a queue, which only its first call would do; "
+            "use the queue outside it, and pass the item as an argument"
+        )
+
+
 def _is_volatile(scan: Scan) -> bool:
     return not _VOLATILE.isdisjoint(scan.attributes | scan.globals) or any(
         isinstance(item, Iterator) and not isinstance(item, io.IOBase) for item in scan.objects
@@ -124,13 +135,11 @@ def _refuse_unrepeatable(
 
 def _refuse_written_constants(graph: CapturingGraph) -> None:
     written = [s.tensor for s in graph.state if s.written and s.tensor.device.host_memory]
-    with untraced():
-        pairs = itertools.product(map(np.asarray, written), graph.surviving_arrays())
-        if any(np.may_share_memory(*pair) and np.shares_memory(*pair) for pair in pairs):
-            raise TraceError(
-                "the function writes to a Tensor, and also uses a NumPy array of the same memory, "
-                "which is a constant; use the Tensor for both"
-            )
+    if any(shares_elements(*pair) for pair in itertools.product(written, graph.surviving_arrays())):
+        raise TraceError(
+            "the function writes to a Tensor, and also uses a NumPy array of the same memory, "
+            "which is a constant; use the Tensor for both"
+        )
 
 
 def _identity(binding: Binding) -> tuple[int, Any]:
