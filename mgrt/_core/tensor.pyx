@@ -439,13 +439,14 @@ cdef Tensor over_ndarray(object given, CompNode node):
     cdef int code = code_of(array), axis
     for axis in range(0 if contiguous else array.ndim):
         steps[axis] = array.strides[axis] // item_size(code)
+    cdef bint owns = cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_OWNDATA)
     return wrap(
-        node, _first_lender(array), array.data, code, array.ndim, <int64_t*>array.shape,
-        <int64_t*>NULL if contiguous else &steps[0], may_write(array),
+        node, given if owns else _first_lender(given), array.data, code, array.ndim,
+        <int64_t*>array.shape, <int64_t*>NULL if contiguous else &steps[0], may_write(array),
     )
 
 
-cdef inline object _first_lender(object array):
+cdef object _first_lender(object array):
     """What keeps an array's memory alive, so that trips to NumPy and back do not form a chain."""
     holder = array
     while holder is not None:
