@@ -10,10 +10,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from mgrt._core.forking import new_lock
 from mgrt._core.ndarrays import is_writable
 
 # Reentrant, because the collector may release one set of arrays in the middle of any other change.
-_lock = threading.RLock()
+_lock = new_lock(threading.RLock)
 # By id, for the arrays that were writable: how many freezers hold each.
 _holders: Counter[int] = Counter()
 # Views that nobody holds, but whose owner somebody still does.
