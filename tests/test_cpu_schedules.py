@@ -312,6 +312,18 @@ def test_folded_inputs_do_not_overflow():
     assert_close_where_finite(mgrt.compile(lambda x: x @ weights)(x), x.astype(float) @ weights)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("length", [2, 4])
+def test_a_quotient_of_masked_zeros_stays_out_of_the_result(length, dtype):
+    @mgrt.compile
+    def last_only(x, divisor):
+        result = mgrt.zeros(length, dtype=dtype)
+        result[-1] = x[0] / divisor
+        return result
+
+    assert last_only(np.array([1, 3], dtype), dtype(2)).tolist() == [0] * (length - 1) + [0.5]
+
+
 def test_a_length_derived_from_a_run_time_size_is_not_planned_as_short():
     frames = sizes.maximum((sizes.symbol("samples") + 128) // 160 - 3, 1)
     assert loops.length_of(sizes.axis("frame", frames)) >= 16

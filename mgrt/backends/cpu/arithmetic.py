@@ -55,6 +55,11 @@ def operate(function: Function, node: Scalar, args: Sequence[Value]) -> Value:
     match node.op:
         case "div" | "rem" if family and _has_one_divisor(node, *args):
             return evaluate(function, _divided(node.op, source), args)
+        case "div" if family == 0 and max(arg.width for arg in args) > 1:
+            # LLVM 22 takes 0 / 0 for 0 in lanes that it knows, and drops the select that follows.
+            dividend, divisor = function.alike(*args)
+            hidden = function.intrinsic("arithmetic.fence", dividend)
+            return function.binary("fdiv", hidden, divisor)
         case op if op in BINARY:
             return function.binary(BINARY[op][family], *args)
         case "neg" if family == 0:
