@@ -316,6 +316,13 @@ def test_the_rest_is_refused_by_name(node, message):
         mgrt.load(parse(f"(float[1] x) => (y) {{y = com.microsoft.{node}}}"))
 
 
+def test_segments_need_both_their_ids_and_their_table():
+    weights = {"w": floats(11, 16), "g": floats(16)}
+    model = model_of("y, n = EmbedLayerNormalization(x, , w, w, w, g, g)", sentences(4), weights)
+    with pytest.raises(mgrt.ModelError, match="given together"):
+        mgrt.load(model)(**sentences(4))
+
+
 def test_attributes_have_the_types_and_allow_the_defaults_of_the_schemas():
     """ONNX Runtime writes every default into the files that it saves."""
     from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema

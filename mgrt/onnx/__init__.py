@@ -3,8 +3,8 @@
 `files` reads the bytes, `parsing` turns the protos into the plain records of `model`, and `model`
 runs each node's converter whenever a variant is traced. A converter's signature says what it
 accepts (`registry`). An operator without one is expanded from its schema (`functions`). Shape
-arithmetic never reaches the graph: it is done on `known` values. `session` and `backend` are the
-interfaces of ONNX Runtime and of the onnx package, over `load`.
+arithmetic never reaches the graph: `folding` does it on `known` values. `session` and `backend` are
+the interfaces of ONNX Runtime and of the onnx package, over `load`.
 """
 
 from __future__ import annotations

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from mgrt._core.executable import Executable
-from mgrt._core.graph import Operator, Value
+from mgrt._core.graph import Operator, Value, symbols_in
 from mgrt._core.primitive import CONSTANT, Kind
-from mgrt._core.sizes import Expr
 from mgrt._core.tracing import current_graph, untraced
 from mgrt._core.var import Var
 from mgrt.transforms.options import GraphOptions
@@ -24,11 +22,7 @@ def evaluate(x: Var) -> np.ndarray | None:
     operators, context = _ancestors(x.value), x.graph.sizes
     if operators is None:
         return None
-    symbols = {
-        symbol
-        for op in operators
-        for symbol in _symbols((op.attributes, *(value.dims for value in op.outputs)))
-    }
+    symbols = symbols_in([(op.attributes, *(v.dims for v in op.outputs)) for op in operators])
     if not symbols <= context.hints.keys():
         return None
     sizes = {symbol: context.specialize(symbol) for symbol in symbols}
@@ -58,14 +52,6 @@ def _ancestors(value: Value) -> set[Operator] | None:
             found.add(op)
             pending += op.inputs
     return found
-
-
-def _symbols(item: Any) -> Iterator[Expr]:
-    if isinstance(item, Expr):
-        yield from item.symbols
-    elif isinstance(item, tuple):
-        for part in item:
-            yield from _symbols(part)
 
 
 def _depth(block: Any) -> int:

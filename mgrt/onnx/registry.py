@@ -27,7 +27,7 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 
 from mgrt._core.errors import ModelError
-from mgrt.onnx import known
+from mgrt.onnx import folding, known
 from mgrt.onnx.converters import FAMILIES
 from mgrt.onnx.known import Edge, Known
 from mgrt.ops.arguments import Array, Length
@@ -108,7 +108,7 @@ class Converter:
                 raise ModelError(f"expected inputs of one dtype, got {', '.join(dtypes)}")
         if self.fold is not None:
             edges = typing.cast(Sequence[Edge], inputs)
-            folded = known.fold(self.fold, edges, self.fold_dtype, self.folds_floats)
+            folded = folding.fold(self.fold, edges, self.fold_dtype, self.folds_floats)
             if folded is not None:
                 return [folded]
         arguments = [self._read(position, edge) for position, edge in enumerate(inputs)]

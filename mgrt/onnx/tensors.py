@@ -14,7 +14,7 @@ from mgrt._core.intake import empty
 from mgrt._core.limits import MAX_RANK, check_bools, check_limit
 from mgrt._core.node import CompNode
 from mgrt._core.ports import Port
-from mgrt.onnx.files import open_external
+from mgrt.onnx.external import open_external
 from mgrt.onnx.protos import TensorProto, TensorShapeProto, ValueInfoProto
 
 _DTYPES: dict[int, type] = {

@@ -13,7 +13,7 @@ from mgrt import nn, ops
 from mgrt._core.errors import ModelError
 from mgrt._core.guards import size_max, size_min
 from mgrt.kernel.scalar import is_float
-from mgrt.onnx import known
+from mgrt.onnx import folding, known
 from mgrt.onnx.known import Edge, Known, as_var
 from mgrt.onnx.registry import ALL, Decisive, Ints, Operand, Unread, converter
 from mgrt.ops.arguments import Array, Length
@@ -126,7 +126,7 @@ def divide(a: Array, b: Array) -> Array:
 def modulo(a: Unread, b: Unread, *, fmod: bool = False) -> Edge:
     if fmod:
         return ops.fmod(as_var(a), as_var(b))
-    return known.fold(lambda n, m: n % m if m else 0, (a, b), None) or as_var(a) % as_var(b)
+    return folding.fold(lambda n, m: n % m if m else 0, (a, b), None) or as_var(a) % as_var(b)
 
 
 @converter("Pow", since=7)
@@ -183,7 +183,7 @@ def cast(x: Operand, *, to: np.dtype, saturate: bool = True, round_mode: str = "
     """`saturate` and `round_mode` concern only 8-bit floats, which are refused as dtypes."""
     if x.dtype == to:
         return x
-    return known.fold(operator.pos, [x], to, floats=True) or as_var(x).astype(to)
+    return folding.fold(operator.pos, [x], to, floats=True) or as_var(x).astype(to)
 
 
 @converter("CastLike", since=15)

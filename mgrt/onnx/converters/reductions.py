@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mgrt import ops
-from mgrt.kernel.scalar import is_float
+from mgrt.kernel.scalar import identity
 from mgrt.onnx.known import Known, as_var, surely
 from mgrt.onnx.registry import Ints, Operand, converter
 from mgrt.ops.arguments import Array, as_axes, as_axis
@@ -47,14 +47,10 @@ def extreme(x: Array, *, axis: tuple[int, ...], keepdims: bool, largest: bool) -
     """Over no elements, the maximum is the lowest value of the dtype, and vice versa."""
     if not surely(lambda: all(x.shape[each] != 0 for each in axis)):
         widths = [(0, int(each in axis)) for each in range(x.ndim)]
-        x = ops.pad(x, widths, constant_values=_limits(x.dtype)[not largest])
+        x = ops.pad(
+            x, widths, constant_values=identity("max" if largest else "min", x.dtype).number
+        )
     return (ops.max if largest else ops.min)(x, axis=axis, keepdims=keepdims)
-
-
-def _limits(dtype: np.dtype) -> tuple[float, float]:
-    if is_float(dtype):
-        return -math.inf, math.inf
-    return (False, True) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _log_sum_exp(x: Array, *, axis: tuple[int, ...], keepdims: bool) -> Array:

@@ -70,15 +70,6 @@ class _Stretch(NamedTuple):
         up, down = (simple if np.float32(simple) == scale else scale).as_integer_ratio()
         return cls(old, old * up // down, up, down)
 
-    @property
-    def whole_factor(self) -> int:
-        """The scale, if it is the same whole number at every run-time size; else 0."""
-        factor = self.up // size_max(self.down, 1)
-        if not isinstance(factor, int):
-            return 0
-        rest = self.up - factor * self.down
-        return factor if isinstance(rest, int) and rest == 0 else 0
-
     def sources(self, transformation: Transformation) -> tuple[Array, Length]:
         """Where each new element lies among the old, as numerators and their denominator."""
         old, new, up, down = self
@@ -116,7 +107,7 @@ def resize(
 ) -> Array:
     axes = as_axes(axes, x.ndim)
     stretches = _stretches(x, axes, scales, sizes, keep_aspect_ratio_policy)
-    factors = [stretch.whole_factor for stretch in stretches]
+    factors = [resizing.whole_factor(stretch.up, stretch.down) for stretch in stretches]
     repeats = mode == "nearest" and (coordinate_transformation_mode, nearest_mode) in _REPEATING
     if repeats and all(factors) and x.ndim > 2 and factors[:2] == [1, 1]:
         return nn.upsample_nearest(x, tuple(factors[2:]))

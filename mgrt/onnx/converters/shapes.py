@@ -12,15 +12,8 @@ from mgrt._core.constant import Constant
 from mgrt._core.errors import GraphError
 from mgrt._core.var import Var
 from mgrt.kernel.scalar import is_float
-from mgrt.onnx.known import (
-    Known,
-    as_floats,
-    as_integers,
-    as_operand,
-    as_var,
-    is_small,
-    surely,
-)
+from mgrt.onnx.folding import as_integers
+from mgrt.onnx.known import Known, as_floats, as_operand, as_var, is_small, surely
 from mgrt.onnx.registry import ALL, Decisive, Ints, Lengths, Operand, converter
 from mgrt.ops.arguments import Array, Length, as_axes, as_axis, same_size
 from mgrt.ops.primitives.control import dynamic_size

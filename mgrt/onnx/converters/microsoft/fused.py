@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mgrt import nn, ops
+from mgrt._core.errors import ModelError
 from mgrt.onnx.converters import elementwise, layers, windows
 from mgrt.onnx.converters.microsoft import contributed
 from mgrt.onnx.registry import Floats, attributes_of, converter, converters_of
@@ -159,9 +160,15 @@ def embed(
     """`mask_index_type` serves only shape inference."""
     places = ops.arange(ids.shape[1]) if position_ids is None else position_ids
     total = nn.embedding(ids, words) + nn.embedding(places, positions)
-    if segment_ids is not None:
+    if has_segments(segment_ids, segments):
         total = total + nn.embedding(segment_ids, segments)
     return [nn.layer_norm(total, scale, shift, eps=epsilon), token_counts(ids, mask), total]
+
+
+def has_segments(ids: Array | None, table: Array | None) -> bool:
+    if (ids is None) != (table is None):
+        raise ModelError("the segments' ids and their table must be given together")
+    return ids is not None
 
 
 def token_counts(ids: Array, mask: Array | None) -> Array:

@@ -217,7 +217,7 @@ def embed(
         return dequantize(x, own_scale, zero)
 
     total = restored(nn.embedding(ids, words), 0) + restored(positions[: ids.shape[1]], 1)
-    if segment_ids is not None:
+    if fused.has_segments(segment_ids, segments):
         total = total + restored(nn.embedding(segment_ids, segments), 2)
     y = nn.layer_norm(total, restored(scale, 3), restored(shift, 4), eps=epsilon)
     return [y, fused.token_counts(ids, mask)]
