@@ -5,12 +5,12 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-import threading
 import time
 from typing import Any
 
 from mgrt._core import session
 from mgrt._core.errors import Error
+from mgrt._core.forking import new_lock
 from mgrt.dist import mpi
 from mgrt.dist.extras import require
 from mgrt.dist.places import Place, configured_place, mpi_size, rendezvous_address
@@ -28,7 +28,7 @@ patience = DEFAULT_TIMEOUT  # the time-out in force
 _joined: Place | None = None
 _communicator: Any = None  # if it was joined through MPI
 _endpoint: Endpoint | None = None  # if through a server
-_lock = threading.Lock()
+_lock = new_lock()
 
 
 def init(*, timeout: float | None = None) -> None:

@@ -8,14 +8,10 @@ from typing import Any
 import numpy as np
 
 from mgrt import ops
-from mgrt._core.errors import GraphError
 from mgrt.onnx.converters.indexing import numbered
 from mgrt.onnx.registry import Lengths, converter
-from mgrt.ops.arguments import Array, Length, as_axis, at_least
-from mgrt.ops.manipulation import narrow
+from mgrt.ops.arguments import Array, as_axis, at_least
 from mgrt.transforms.loops import scan, while_loop
-
-BLOCK = 32
 
 
 @converter("TopK", since=1, outputs=2)
@@ -23,38 +19,8 @@ def top_k(
     x: Array, k: Lengths | int, *, axis: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Array, Array]:
     """The results are always sorted, and equal elements stay in order."""
-    axis, (count,) = as_axis(axis, x.ndim), [k] if isinstance(k, int) else k
-    if not (at_least(count, 0) and at_least(x.shape[axis], count)):
-        raise GraphError(f"cannot take {count} elements of an axis of size {x.shape[axis]}")
-    rows = ops.moveaxis(x, axis, -1)
-    length = rows.shape[-1]
-    if (
-        largest
-        and isinstance(count, int)
-        and isinstance(length, int)
-        and length // BLOCK > 4 * count
-    ):
-        indices = _few_largest(rows, count)
-    else:
-        indices = _first_in_order(rows, count, largest)
-    indices = ops.moveaxis(indices, -1, axis)
-    return ops.take_along_axis(x, indices, axis=axis), indices
-
-
-def _first_in_order(rows: Array, count: Length, descending: bool) -> Array:
-    return narrow(ops.argsort(rows, descending=descending), rows.ndim - 1, 0, count)
-
-
-def _few_largest(rows: Array, count: int) -> Array:
-    """They lie in the blocks with the largest maxima, or after the last whole block."""
-    *batch, length = rows.shape
-    whole = length // BLOCK * BLOCK
-    peaks = ops.max(rows[..., :whole].reshape((*batch, length // BLOCK, BLOCK)), axis=-1)
-    chosen = ops.sort(_first_in_order(peaks, count, True))[..., None] * BLOCK + ops.arange(BLOCK)
-    rest = ops.broadcast_to(ops.arange(whole, length), (*batch, length - whole))
-    places = ops.concat([chosen.reshape((*batch, count * BLOCK)), rest], axis=-1)
-    order = _first_in_order(ops.take_along_axis(rows, places), count, True)
-    return ops.take_along_axis(places, order)
+    (count,) = [k] if isinstance(k, int) else k
+    return ops.top_k(x, count, axis, largest=largest)
 
 
 @converter("Unique", since=11, outputs=4)

@@ -53,17 +53,6 @@ def extreme(x: Array, *, axis: tuple[int, ...], keepdims: bool, largest: bool) -
     return (ops.max if largest else ops.min)(x, axis=axis, keepdims=keepdims)
 
 
-def _log_sum_exp(x: Array, *, axis: tuple[int, ...], keepdims: bool) -> Array:
-    """The largest terms are counted apart, so that the others are not lost beside 1."""
-    peak = extreme(x, axis=axis, keepdims=True, largest=True)
-    peak = ops.where(ops.isfinite(peak), peak, 0)
-    terms, largest = ops.exp(x - peak), x == peak
-    rest = ops.sum(ops.where(largest, 0, terms), axis=axis, keepdims=keepdims)
-    # These are all 1, but as terms they have a gradient.
-    ones = ops.sum(ops.where(largest, terms, 0), axis=axis, keepdims=keepdims)
-    return ops.log1p(rest + (ones - 1)) + peak.reshape(rest.shape)
-
-
 _reduction("ReduceSum", ops.sum, sum)
 _reduction("ReduceProd", ops.prod, math.prod)
 _reduction("ReduceMean", ops.mean)
@@ -73,7 +62,7 @@ _reduction("ReduceL1", lambda x, **over: ops.sum(ops.abs(x), **over))
 _reduction("ReduceL2", lambda x, **over: ops.sqrt(ops.sum(x * x, **over)))
 _reduction("ReduceSumSquare", lambda x, **over: ops.sum(x * x, **over))
 _reduction("ReduceLogSum", lambda x, **over: ops.log(ops.sum(x, **over)))
-_reduction("ReduceLogSumExp", _log_sum_exp)
+_reduction("ReduceLogSumExp", ops.logsumexp)
 
 
 def _position(name: str, find: Reducer) -> None:
