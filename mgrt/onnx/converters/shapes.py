@@ -135,9 +135,8 @@ def range_(start: Decisive, limit: Decisive, delta: Decisive, *, stash_type: int
                 return Known(list(numbers), dtype)
         return ops.arange(first, last, int(step), dtype=dtype)
     if all(isinstance(bound, Known) and bound.is_constant for bound in bounds):
-        return ops.arange(*(as_floats(bound)[0] for bound in bounds), dtype=np.float64).astype(
-            dtype
-        )
+        first, last, step = (as_floats(bound)[0] for bound in bounds)
+        return ops.arange(first, last, step, dtype=np.float64).astype(dtype)
     wide = np.dtype(np.float64 if is_float(dtype) else np.int64)
     first, last, step = (as_var(bound).reshape(()).astype(wide) for bound in bounds)
     count = ops.ceil((last - first) / step) if is_float(dtype) else -((first - last) // step)
