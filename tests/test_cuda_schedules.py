@@ -413,7 +413,7 @@ def test_a_training_step_updates_weights_beside_the_next_gradient():
         np.testing.assert_allclose(result, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("options", "steps"), [({}, 2), ({"memory_budget": "1MiB"}, 3)])
+@pytest.mark.parametrize(("options", "steps"), [({}, 2), ({"memory_budget": "1MiB"}, 4)])
 def test_a_kernel_moves_up_beside_another_unless_memory_is_short(options, steps):
     def function(x, y):
         return (x @ x) @ x, (y @ y) @ y
@@ -422,6 +422,14 @@ def test_a_kernel_moves_up_beside_another_unless_memory_is_short(options, steps)
     for result, expected in zip(ours(*arrays), function(*arrays), strict=True):
         np.testing.assert_allclose(result, expected, atol=1e-3)
     assert len(ours.executable(*arrays).ops) == steps
+
+
+def test_a_sum_is_the_same_beside_a_product_as_alone():
+    x, y = random(64, 24), random(64, 37)
+    both = mgrt.compile(lambda x, y: (x.T @ y, y.sum(0)), device="gpu0")
+    alone = mgrt.compile(lambda y: y.sum(0), device="gpu0")
+    np.testing.assert_array_equal(both(x, y)[1], alone(y))
+    assert len(both.executable(x, y).ops) == 1
 
 
 def test_the_reductions_of_a_row_share_a_barrier():

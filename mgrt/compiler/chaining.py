@@ -34,15 +34,19 @@ def join_chains(
     calls: list[Launch | Step],
     backends: dict[CompNode, Backend],
     outside: list[Buffer],
-    may_move: bool,
+    saves_memory: bool,
 ) -> Iterator[Launch | Step]:
-    """Join the launches that their back end will run as one kernel."""
+    """Join the launches that their back end will run as one kernel.
+
+    Kernels that are side by side need all their buffers at once, so `saves_memory` has none.
+    """
     named = (call.buffers if isinstance(call, Step) else call.nest.buffers for call in calls)
     uses = _count_uses([outside, *named])
     for device, run in groupby(calls, lambda call: isinstance(call, Launch) and call.device):
         if device and isinstance(backend := backends[device], ChainingBackend):
             launches = [call for call in run if isinstance(call, Launch)]
-            yield from _side_by_side(_pipelines(launches, backend, uses), backend, may_move)
+            pipelines = _pipelines(launches, backend, uses)
+            yield from pipelines if saves_memory else _side_by_side(pipelines, backend)
         else:
             yield from run
 
@@ -77,13 +81,11 @@ def _as_pipeline(
     return _joined(launches, joined) if backend.can_render(joined) else None
 
 
-def _side_by_side(
-    launches: Iterable[Launch], backend: ChainingBackend, may_move: bool
-) -> Iterator[Launch]:
+def _side_by_side(launches: Iterable[Launch], backend: ChainingBackend) -> Iterator[Launch]:
     """Each launch joins the earliest kernel that it can, which lets its readers move up too."""
     kernels: list[list[Launch]] = []
     for launch in launches:
-        reached = list(_within_reach(launch, kernels[-(FURTHEST_MOVE if may_move else 1) :]))
+        reached = list(_within_reach(launch, kernels[-FURTHEST_MOVE:]))
         host = next((each for each in reversed(reached) if _fit([*each, launch], backend)), None)
         if host is None:
             kernels.append([launch])

@@ -63,7 +63,7 @@ def compile_graph(traced: Traced, node: CompNode, options: Any) -> Program:
     outside = [placement.buffer for placement in inputs + results[:output_count]]
     outside.append(lowering.status)
     if options.fusion and options.opt_level > 0:
-        calls = list(join_chains(calls, backends, outside, options.memory_budget is None))
+        calls = list(join_chains(calls, backends, outside, options.memory_budget is not None))
     calls = guard_state(calls, lowering.status, list(backends))
     steps, constants, temporaries = number_slots(build_steps(calls, backends, dump), outside, node)
     nbytes = [buffer.size * buffer.dtype.itemsize for buffer in temporaries]

@@ -142,7 +142,7 @@ def create(node: CudaNode, hints: Mapping[Expr, int]) -> CudaBackend:
 
 
 def _schedule(processors: int, has_tensor_cores: bool, nest: Nest, threads: int) -> Code:
-    """Rows that need a barrier are spread over at least `threads` threads."""
+    """`threads` is the size of the block that it is to share with other nests, or zero."""
     if (body := statements(nest)) is not None:
         return procedures.render(nest, body)
     if product := find_product(nest):

@@ -33,15 +33,15 @@ class Plan(NamedTuple):
     axes: tuple[Expr, ...]  # of the rows
     lanes: int  # threads that share a row
     abreast: int  # rows whose threads are interleaved
+    groups: int = 1  # in a block, if each is several warps
 
     @property
     def group(self) -> int:
         return self.lanes * self.abreast
 
     def widened(self, threads: int) -> Plan:
-        """A group of several warps has a barrier, and so must be all of a block this large."""
-        is_part = WARP < self.group < threads
-        return self._replace(lanes=power_of_two(threads) // self.abreast) if is_part else self
+        """The same sums from up to so many threads a block, all of which its barriers need."""
+        return self._replace(groups=max(threads // self.group, 1))
 
 
 def row_axes(nest: Nest) -> tuple[Expr, ...]:
@@ -102,7 +102,7 @@ def _step(reduction: Scalar, axis: Expr) -> float:
 def render(kernel: Nest, nest: Nest, plan: Plan) -> Code:
     """`kernel` gives the arguments: it is the nest itself, or a chain that does the same."""
     out = KernelWriter(kernel)
-    threads = max(plan.group, SMALLEST_BLOCK) if plan.group <= WARP else plan.group
+    threads = max(plan.group, SMALLEST_BLOCK) if plan.group <= WARP else plan.group * plan.groups
     rows, per_block = span(plan.axes), threads // plan.lanes
     within = f"threadIdx.x / {plan.group} * {plan.abreast} + threadIdx.x % {plan.abreast}"
     row = out.let("row", f"(Index){BLOCK} * {per_block} + {within}")
@@ -181,7 +181,8 @@ def _combine_lanes(out: KernelWriter, totals: dict[Scalar, str], plan: Plan) -> 
     warps = plan.group // WARP
     if warps <= 1:
         return
-    partials = {node: out.shared("partials", node.dtype, warps * plan.abreast) for node in totals}
+    slots = warps * plan.abreast
+    partials = {node: out.shared("partials", node.dtype, plan.groups * slots) for node in totals}
     with out.when(f"threadIdx.x % {WARP} < {plan.abreast}"):
         slot = f"threadIdx.x / {WARP} * {plan.abreast} + threadIdx.x % {WARP}"
         for node, total in totals.items():
@@ -190,6 +191,8 @@ def _combine_lanes(out: KernelWriter, totals: dict[Scalar, str], plan: Plan) -> 
     # Each warp combines the partial results for itself, so no second barrier is needed.
     at_once = min(warps, lanes_in_warp)
     first = f"threadIdx.x % {at_once * plan.abreast}"
+    if plan.groups > 1:
+        first += f" + threadIdx.x / {plan.group} * {slots}"
     for node, total in totals.items():
         out.line(f"{total} = {partials[node]}[{first}];")
         if warps > at_once:
