@@ -144,7 +144,7 @@ def test_a_shared_array_outlives_the_work_that_reads_it():
     node, array = mgrt.CompNode("cpu0"), np.arange(4.0)
     alive = weakref.ref(array)
     with stalled(node):
-        x = mgrt.asarray(array, device=node, copy=False)
+        x = mgrt.asarray(array, device=node)
         doubled = x + x
         del array, x
         gc.collect()

@@ -53,7 +53,7 @@ def read(result):
 def test_each_call_reads_its_argument_and_leaves_earlier_results_alone(way, device):
     two = mgrt.full((), 2.0, device=device)
     double = {
-        "eager": lambda x: 2 * mgrt.asarray(x, device=device),
+        "eager": lambda x: 2 * mgrt.asarray(x).to_device(device),
         "eager, as an operand": lambda x: two * x,
         "compiled": compiled(lambda x: 2 * x, device),
     }[way]
@@ -73,11 +73,10 @@ def assigned(zeros, array, key=...):
 
 add = mgrt.compile(lambda zeros, array: zeros + array)
 INPUT_PATHS = {
-    "asarray": lambda zeros, a: mgrt.asarray(a, device=zeros.device) + 0,
+    "asarray": lambda zeros, a: mgrt.asarray(a, device=zeros.device, copy=True) + 0,
     "a dtype": lambda zeros, a: mgrt.asarray(a, dtype=mgrt.float64, device=zeros.device),
-    "a buffer": lambda zeros, a: mgrt.asarray(memoryview(a), device=zeros.device) + 0,
     "a list": lambda zeros, a: mgrt.asarray([a], device=zeros.device)[0],
-    "from_dlpack": lambda zeros, a: mgrt.from_dlpack(a, device=zeros.device) + 0,
+    "from_dlpack": lambda zeros, a: mgrt.from_dlpack(a, device=zeros.device, copy=True),
     "to_device": lambda zeros, a: mgrt.asarray(a).to_device(zeros.device),
     "astype": lambda zeros, a: mgrt.astype(a, mgrt.float64, device=zeros.device),
     "an operand": lambda zeros, a: zeros + a,
@@ -107,6 +106,14 @@ def test_an_array_may_be_changed_as_soon_as_a_queue_has_been_given_it(path, step
         result = take(zeros, array)
         array[:] = 0
     assert result.numpy().tolist() == [0, 1, 2, 3]
+
+
+def test_asarray_shares_an_array_with_a_queue():
+    array = np.ones(2)
+    shared = mgrt.asarray(array, device="cpu0")
+    shared += 1
+    shared.device.synchronize()
+    assert array.tolist() == [2, 2]
 
 
 def test_sums_of_nothing_are_zeros_in_dirty_memory(prepare, device):

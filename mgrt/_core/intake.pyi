@@ -17,7 +17,7 @@ def as_tensor(array: object) -> Tensor:
 def from_numpy(
     array: object, node: CompNode | str | None = None, copy: bool | None = None
 ) -> Tensor:
-    """A NumPy array as a Tensor. It shares the memory on `cpu`, or if `copy` is False."""
+    """A NumPy array as a Tensor. Unless `copy` says otherwise, it shares the memory if it can."""
 
 def from_dlpack(array: object) -> Tensor:
     """A Tensor that shares the memory of another library's array."""

@@ -35,7 +35,7 @@ cpdef Tensor as_tensor(object array):
 def from_numpy(
     array: object, node: CompNode | str | None = None, copy: bool | None = None
 ) -> Tensor:
-    """A NumPy array as a Tensor. It shares the memory on `cpu`, or if `copy` is False."""
+    """A NumPy array as a Tensor. Unless `copy` says otherwise, it shares the memory if it can."""
     return _from_numpy(array, HOST if node is None else as_node(node), copy)
 
 
@@ -51,8 +51,8 @@ cdef Tensor _from_numpy(object array, CompNode target, object copy):
         )
     if not readable:
         source = np.array(source, numpy_dtype(code), order="C")
-    # A queue reads too late: the caller may change the array once this returns.
-    cdef Tensor tensor = over_ndarray(source, target if copy is False else HOST)
+    # A queue would make its copy too late: the caller may change the array once this returns.
+    cdef Tensor tensor = over_ndarray(source, target if target.addressable and not copy else HOST)
     return copy_of(tensor) if copy and target is HOST else moved_to(tensor, target)
 
 

@@ -74,7 +74,10 @@ def asarray(
     if not isinstance(obj, Tensor | Var) and not hasattr(obj, "__dlpack__"):
         obj = np.asarray(obj)
     if isinstance(obj, np.ndarray) and current_graph() is None and not isinstance(device, Graph):
-        obj, copy = from_numpy(obj, device, copy), False if copy is False else None
+        if copy is None and dtype is not None and as_dtype(dtype) != obj.dtype:
+            obj = from_numpy(obj)  # not on `device`: a queue would convert it too late
+        else:
+            obj, copy = from_numpy(obj, device, copy), False if copy is False else None
     x = as_array(obj, device)
     dtype = creation_dtype(dtype, x)
     moves = isinstance(x, Tensor) and device is not None and as_node(device) is not x.device
