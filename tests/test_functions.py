@@ -135,6 +135,7 @@ VECTOR = IMAGE[0, 0]
         (lambda: mgrt.take_along_axis(IMAGE, [0]), "as many axes"),
         (lambda: mgrt.tril([1]), "two axes"),
         (lambda: mgrt.tensordot(IMAGE, WEIGHTS), "cannot contract"),
+        (lambda: mgrt.tensordot(IMAGE, IMAGE, np.arange(3)), "each of the two"),
         (lambda: mgrt.vecdot(IMAGE, WEIGHTS), "different lengths"),
         (lambda: mgrt.einsum("ij", IMAGE), "do not suit"),
         (lambda: mgrt.einsum("ijk->l", IMAGE), "no operand has"),

@@ -8,6 +8,7 @@ from typing import Any as _Any
 
 from mgrt.ops.arithmetic import clip, conj, imag, isclose, nan_to_num, nextafter, real, round
 from mgrt.ops.binning import bincount, histogram
+from mgrt.ops.contracting import einsum, tensordot
 from mgrt.ops.creation import (
     asarray,
     empty,
@@ -133,7 +134,7 @@ from mgrt.ops.primitives.elementwise import (
     trunc,
     where,
 )
-from mgrt.ops.products import einsum, matmul, tensordot, vecdot
+from mgrt.ops.products import matmul, vecdot
 from mgrt.ops.quantiles import median, quantile
 from mgrt.ops.ranges import arange, linspace, meshgrid
 from mgrt.ops.runtime import add_update, checksum, relayout
