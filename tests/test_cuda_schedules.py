@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import mgrt
 from bench.models import BENCHMARKS, UnavailableError
+from mgrt._core.sizes import substitute
 from mgrt.kernel.loops import Nest, Store
 from mgrt.kernel.scalar import FLOAT32, Buffer, is_float, load
 
@@ -294,6 +295,17 @@ def test_a_block_shares_each_of_any_number_of_long_rows():
         for count in (2, 3):
             check(ours, softmax, [random(count, 9000)])
     assert kernels[-1].block_threads == 512 and "Index = i64" in kernels[-1].source
+
+
+def test_a_run_time_length_chooses_between_a_warp_and_a_block_for_each_row():
+    ours = mgrt.compile(lambda x: softmax(mgrt, x), device="gpu0")
+    with recording() as kernels:
+        for shape in [(2, 3), (9, 70), (17, 2047), (17, 2048), (3, 5001)]:
+            check(ours, softmax, [random(*shape)])
+    assert len(kernels) == 2
+    blocks = kernels[-1].tasks
+    rows, length = sorted(blocks.symbols, key=repr)
+    assert [substitute(blocks, {rows: 17, length: n}) for n in (2047, 2048)] == [3, 17]
 
 
 def test_tensor_cores_take_run_time_sizes():

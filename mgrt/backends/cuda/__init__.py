@@ -155,6 +155,9 @@ def _schedule(processors: int, has_tensor_cores: bool, nest: Nest, threads: int)
         if product.rows:
             return tiled.render(product, processors)
     if plan := rows.plan(nest, processors):
+        if choices := rows.choices(nest, plan):
+            codes = [(rows.render(nest, nest, each), factor) for each, factor in choices]
+            return side_by_side.one_of(nest, codes)
         return rows.render(nest, nest, plan.widened(threads))
     return points.render(nest, processors)
 

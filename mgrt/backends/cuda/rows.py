@@ -9,13 +9,13 @@ from __future__ import annotations
 from math import ceil, inf
 from typing import NamedTuple
 
-from mgrt._core.sizes import Expr, ceil_div
+from mgrt._core.sizes import Expr, ceil_div, minimum
 from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.expressions import all_of
 from mgrt.backends.cuda.finishing import Finish
 from mgrt.backends.cuda.geometry import WARP, span, vector_width
 from mgrt.backends.cuda.writer import KernelWriter
-from mgrt.kernel import scalar
+from mgrt.kernel import Dim, scalar
 from mgrt.kernel.loops import Nest, power_of_two, stride, typical
 from mgrt.kernel.scalar import Scalar
 
@@ -24,6 +24,7 @@ BUSY_THREADS = 512  # on each multiprocessor, enough to hide the latency of memo
 FEW_TERMS = 4  # for a lane; dividing a row further costs more in shuffles than it saves
 SOME_TERMS = 32  # enough to repay a barrier
 MANY_TERMS = 256  # more than this, and the last rows keep the whole device waiting
+LONG_ROW, LONG_ROW_LANES = 2048, 256  # from this run-time length on, a block takes each row
 SHORT_ROW = 8  # cheaper to repeat at every point than to share
 SHORT_WINDOW = 32  # the same, where a warp's loads are contiguous without sharing
 SECTOR = 8  # float32 elements in the smallest transfer from memory
@@ -33,7 +34,7 @@ class Plan(NamedTuple):
     axes: tuple[Expr, ...]  # of the rows
     lanes: int  # threads that share a row
     abreast: int  # rows whose threads are interleaved
-    groups: int = 1  # in a block, if each is several warps
+    groups: int = 1  # the least in a block
 
     @property
     def group(self) -> int:
@@ -86,6 +87,17 @@ def plan(nest: Nest, processors: int) -> Plan | None:
     return Plan(axes, lanes, abreast)
 
 
+def choices(nest: Nest, plan: Plan) -> list[tuple[Plan, Dim]]:
+    """Plans for rows of unknown number and length, each with a Dim that is 1 where it suits."""
+    lengths = [span(node.attribute.axes) for node in _shared_reductions(nest, plan.axes)]
+    length = max(lengths, key=typical)
+    if isinstance(length, int) or plan.group > WARP or plan.abreast > 1:
+        return []
+    is_long = minimum(length // LONG_ROW, 1)
+    whole_block = plan._replace(lanes=LONG_ROW_LANES)
+    return [(plan.widened(LONG_ROW_LANES), 1 - is_long), (whole_block, is_long)]
+
+
 def _shared_reductions(nest: Nest, axes: tuple[Expr, ...]) -> list[Scalar]:
     return [node for node in nest.reductions if node.axes.issubset(axes)]
 
@@ -102,7 +114,7 @@ def _step(reduction: Scalar, axis: Expr) -> float:
 def render(kernel: Nest, nest: Nest, plan: Plan) -> Code:
     """`kernel` gives the arguments: it is the nest itself, or a chain that does the same."""
     out = KernelWriter(kernel)
-    threads = max(plan.group, SMALLEST_BLOCK) if plan.group <= WARP else plan.group * plan.groups
+    threads = max(plan.group * plan.groups, SMALLEST_BLOCK if plan.group <= WARP else 0)
     rows, per_block = span(plan.axes), threads // plan.lanes
     within = f"threadIdx.x / {plan.group} * {plan.abreast} + threadIdx.x % {plan.abreast}"
     row = out.let("row", f"(Index){BLOCK} * {per_block} + {within}")

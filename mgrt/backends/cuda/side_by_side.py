@@ -13,7 +13,6 @@ from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.geometry import RESIDENT_THREADS, SHARED_BYTES
 from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import Dim
-from mgrt.kernel.chains import Chain
 from mgrt.kernel.loops import ENTRY, Nest, length_of
 from mgrt.kernel.scalar import Buffer
 
@@ -49,8 +48,14 @@ def pays(parts: Sequence[Part], processors: int) -> bool:
     )
 
 
-def render(chain: Chain, parts: Sequence[Part]) -> Code:
-    out, threads = KernelWriter(chain), max(part.code.threads for part in parts)
+def one_of(nest: Nest, choices: Sequence[tuple[Code, Dim]]) -> Code:
+    """Schedules of one nest. At any sizes, one of their factors is 1 and the others are 0."""
+    codes = (code._replace(blocks=code.blocks * factor) for code, factor in choices)
+    return render(nest, [Part(nest, nest.buffers, nest.sizes, code) for code in codes])
+
+
+def render(nest: Nest, parts: Sequence[Part]) -> Code:
+    out, threads = KernelWriter(nest), max(part.code.threads for part in parts)
     names: dict[Code, str] = {}
     start: Dim = 0
     for part in parts:
