@@ -10,6 +10,7 @@ import itertools
 import operator
 import os
 import queue
+import sys
 import threading
 import time
 import types
@@ -19,6 +20,7 @@ import numpy as np
 import pytest
 
 import mgrt
+from mgrt.transforms.exposure import WATCHED_BYTES, samples
 
 X = np.float32([1, 2, 3])
 
@@ -63,13 +65,34 @@ def test_iterators_and_fresh_entropy_are_refused():
             mgrt.compile(function)(X)
 
 
+def take_if_any(items):
+    try:
+        return items.get(False)
+    except Exception:
+        return 1
+
+
 @pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
-def test_taking_from_a_queue_is_refused_before_it_loses_an_item(kind):
+@pytest.mark.parametrize("take", [lambda q: q.get(), lambda q: q.get_nowait(), take_if_any])
+def test_taking_from_a_queue_is_refused_before_it_loses_an_item(kind, take):
     items = kind()
     items.put(2)
     with pytest.raises(mgrt.GraphError, match="from a queue"):
-        mgrt.compile(lambda x: x * items.get())(X)
-    assert items.qsize() == 1
+        mgrt.compile(lambda x: x * take(items))(X)
+    assert items.qsize() == 1 and sys.getprofile() is None
+
+
+def test_a_queue_may_be_in_reach_and_used_by_callbacks():
+    settings, sources, results = {"gain": 2}, queue.Queue(), queue.SimpleQueue()
+
+    @mgrt.compile
+    def work(x):
+        mgrt.debug.callback(lambda y: results.put(y * sources.get()), x * settings.get("gain"))
+
+    for factor in (3, 4):
+        sources.put(factor)
+        work(X)
+        assert results.get_nowait()[0] == 2 * factor
 
 
 def test_logs_and_caches_are_harmless_and_written_once():
@@ -195,6 +218,25 @@ def test_a_write_to_memory_that_numpy_cannot_lock_is_seen(make, count):
     before = mgrt.counters()["compilations"]
     function(X)
     assert mgrt.counters()["compilations"] == before
+
+
+@pytest.mark.parametrize("view", [np.transpose, np.flip, lambda array: array[:, 1]])
+def test_small_exposed_arrays_are_watched_whole_among_many_large_ones(view):
+    weights = [over_a_bytearray(5000) for _ in range(100)]
+    memory = bytearray(48)
+    writer, small = (np.frombuffer(memory, np.float32).reshape(4, 3) for _ in range(2))
+    small, arrays = view(small), [array for array, _ in weights]
+    function = mgrt.compile(lambda x: x * small.sum() + sum(array[0] for array in arrays))
+    assert function(X)[0] == 0
+    writer[3, 1] = 2
+    assert function(X)[0] == 2
+    weights[-1][1](3)
+    assert function(X)[0] == 5
+
+
+def test_many_exposed_weights_share_one_allowance():
+    watched = samples([over_a_bytearray(5000)[0] for _ in range(100)]).holder
+    assert len(watched) == 100 and sum(run.nbytes for run in watched) <= 2 * WATCHED_BYTES
 
 
 def test_a_record_is_watched():

@@ -42,5 +42,8 @@ def outline(holder: object, names: frozenset) -> Binding:
 def frozen(arrays: object) -> Binding:
     """That NumPy arrays are read-only, and their shapes, strides and dtypes, which can be set."""
 
+def memory(runs: object) -> Binding:
+    """The bytes of contiguous NumPy arrays. These are views that only the binding holds."""
+
 def contents(holder: object) -> Binding:
     """All the items of a list, dict, set, deque or the like."""

@@ -9,6 +9,7 @@ from cpython.list cimport PyList_GET_ITEM
 from cpython.object cimport Py_SIZE, PyObject, PyTypeObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport uint64_t
+from libc.string cimport memcmp
 
 import struct
 import weakref
@@ -51,7 +52,7 @@ cdef extern from "numpy/arrayobject.h":
 cnp.import_array()
 
 cdef enum Place:
-    ENTRY, CELL, ATTRIBUTE, CONTENTS, FROZEN, CODE, OUTLINE
+    ENTRY, CELL, ATTRIBUTE, CONTENTS, FROZEN, MEMORY, CODE, OUTLINE
 
 # The value of a name that is not bound.
 cdef object unbound = object()
@@ -125,6 +126,8 @@ cdef inline bint _holds(Binding binding) except -1:
         return True
     if binding.kind == FROZEN:
         return _are_frozen_as(<tuple>binding.holder, <tuple>binding.value)
+    if binding.kind == MEMORY:
+        return _has_bytes(<tuple>binding.value)
     if binding.kind == CODE:
         function = _subject(binding)
         return function is None or PyFunction_GET_CODE(function) == <PyObject*>binding.value
@@ -208,6 +211,28 @@ cdef tuple _forms(tuple arrays):
     return struct.pack(f"{len(words)}n", *words), dtypes
 
 
+cdef inline bint _has_bytes(tuple copies) noexcept:
+    cdef const size_t* place = <const size_t*>PyBytes_AS_STRING(copies[0])
+    cdef const char* expected = PyBytes_AS_STRING(copies[1])
+    cdef const char* end = expected + Py_SIZE(copies[1])
+    while expected < end:
+        if memcmp(<const void*>place[0], expected, place[1]):
+            return False
+        expected += place[1]
+        place += 2
+    return True
+
+
+cdef tuple _copies(tuple runs):
+    """The address and the length of each run, and all their bytes."""
+    cdef list words = [], parts = []
+    cdef cnp.ndarray run
+    for run in runs:
+        parts.append(run.data[:cnp.PyArray_NBYTES(run)])
+        words += <size_t>run.data, cnp.PyArray_NBYTES(run)
+    return struct.pack(f"{len(words)}N", *words), b"".join(parts)
+
+
 cdef inline object _subject(Binding binding):
     """The holder, or None if it was held weakly and has gone."""
     if PyWeakref_CheckRefExact(binding.holder):
@@ -260,6 +285,8 @@ cdef object _read(Binding binding):
         return _contents(binding.holder)
     if binding.kind == FROZEN:
         return _forms(binding.holder)
+    if binding.kind == MEMORY:
+        return _copies(binding.holder)
     if binding.kind == CELL:
         value = PyCell_GET(binding.holder)
     else:
@@ -312,6 +339,11 @@ def outline(holder: object, frozenset names not None) -> Binding:
 def frozen(arrays: object) -> Binding:
     """That NumPy arrays are read-only, and their shapes, strides and dtypes, which can be set."""
     return _bind(FROZEN, tuple(arrays), None)
+
+
+def memory(runs: object) -> Binding:
+    """The bytes of contiguous NumPy arrays. These are views that only the binding holds."""
+    return _bind(MEMORY, tuple(runs), None)
 
 
 def contents(holder: object) -> Binding:

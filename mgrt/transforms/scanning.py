@@ -42,7 +42,7 @@ from mgrt._core import bindings
 from mgrt._core.array import Array
 from mgrt._core.bindings import Binding
 from mgrt._core.dispatch import CompiledFunction
-from mgrt.transforms.captures import owner_of
+from mgrt.transforms.exposure import is_exposed, samples
 
 PLAIN_TYPES = (bool, int, float, str, bytes, type(None))
 
@@ -58,7 +58,6 @@ _MUTATORS = {name for kind in (list, dict, set, deque) for name in vars(kind)} -
 _READ_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 _READ_ATTRIBUTE_BY_STRING = {"getattr", "hasattr"}
 _FORMAT_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{}]{0,99}})")  # the `v` of "{0.v}"
-_WATCHED_BYTES = 4096  # a call compares about this many of an array that cannot be locked
 # Special methods run without being named. These few mention every attribute and compute nothing.
 _BOOKKEEPING = {
     *("__init__", "__new__", "__post_init__", "__del__", "__repr__", "__str__", "__eq__"),
@@ -107,20 +106,6 @@ class _Variable:
         return self._variable.get(bindings.UNBOUND)
 
 
-class _Exposed:
-    """Elements that something other than NumPy can write to, whatever the array's flags say."""
-
-    def __init__(self, part: np.ndarray | np.void) -> None:
-        while part.nbytes > _WATCHED_BYTES and part.size > 1:
-            outermost = np.argmax(np.abs(part.strides) * (np.array(part.shape) > 1))
-            part = np.array_split(part, 2, outermost)[0]
-        self._part, self._bytes = part, part.tobytes()
-
-    @property
-    def value(self) -> bool:
-        return self._part.tobytes() == self._bytes
-
-
 class Scan:
     """Everything that can be reached from `function` and from the `values` that it is given."""
 
@@ -133,6 +118,7 @@ class Scan:
         self._stores: set[Any] = set()  # names that the code assigns to, and kinds of place
         self._own_package = _package_of(getattr(function, "__module__", None))
         self._pending = [function, *values]
+        self._exposed: list[np.ndarray] = []
         self._visited: dict[int, Any] = {}
         self._functions: list[FunctionType] = []
         self._watched: set[tuple[int, str]] = set()
@@ -144,6 +130,8 @@ class Scan:
             for holder in self.objects:
                 self._follow(holder, names - followed.get(id(holder), frozenset()))
                 followed[id(holder)] = names
+        if self._exposed:
+            self.bindings.append(samples(self._exposed))
 
     def outlines(self) -> list[Binding]:
         """That the code stays, and that no object or class gains an attribute that it mentions."""
@@ -155,7 +143,7 @@ class Scan:
 
     def may_change(self, binding: Binding) -> bool:
         """Whether the code itself could have changed a place, rather than another thread."""
-        if isinstance(binding.holder, _Variable | _Exposed):
+        if isinstance(binding.holder, _Variable | tuple):  # a tuple has exposed memory
             return False
         if isinstance(binding.holder, CellType):
             return CellType in self._stores
@@ -195,7 +183,7 @@ class Scan:
         if isinstance(item, np.ndarray):
             self._visit_array(item)
         elif isinstance(item, np.void):  # a record is a view of its array
-            self._watch(bindings.attribute(_Exposed(item), "value"))
+            self._exposed.append(np.asarray(item))
         elif isinstance(item, CompiledFunction):
             self._pending.append(item._source.function)
         elif type(item) in _WRAPPER_FIELDS:
@@ -214,8 +202,8 @@ class Scan:
     def _visit_array(self, item: np.ndarray) -> None:
         self.arrays.append(item)
         self._pending += item.flat if item.dtype == object else ()
-        if not isinstance(owner_of(item).base, bytes | None):
-            self._watch(bindings.attribute(_Exposed(np.asarray(item)), "value"))
+        if is_exposed(item):
+            self._exposed.append(np.asarray(item))
         if type(item) is not np.ndarray:
             self._visit_object(item)
 

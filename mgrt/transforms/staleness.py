@@ -23,6 +23,7 @@ from mgrt.transforms.captures import CapturingGraph, shares_elements
 from mgrt.transforms.freezing import Freezer
 from mgrt.transforms.repeating import repeats
 from mgrt.transforms.scanning import PLAIN_TYPES, Scan
+from mgrt.transforms.taking import refusing_takes
 
 # Functions that may give something new at each call, from state that no scan can see.
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
@@ -51,7 +52,6 @@ def watched_call(
             )
     inlined = len(graph.operators) > len(leaves)
     before = Scan(function, static)
-    _refuse_queues(before)
     # Frozen from the start, since a write by the function itself would happen only this once.
     during = Freezer()
     during.hold(before.arrays)
@@ -59,7 +59,8 @@ def watched_call(
     try:
         generators = _generators(before)
         states = [_state_of(generator) for generator in generators]
-        results = call(*leaves)
+        with refusing_takes(before.objects):
+            results = call(*leaves)
         if states != [_state_of(generator) for generator in generators]:
             raise TraceError(
                 "the function draws from a NumPy or Python random generator, and every call would "
@@ -91,16 +92,6 @@ def watched_call(
     finally:
         during.release()
     return results
-
-
-def _refuse_queues(scan: Scan) -> None:
-    """A second trace, as for an iterator, would lose an item or wait for ever."""
-    takes = not scan.attributes.isdisjoint(("get", "get_nowait"))
-    if takes and any(hasattr(type(item), "get_nowait") for item in scan.objects):
-        raise TraceError(
-            "the function seems to take an item from a queue, which only its first call would do; "
-            "use the queue outside it, and pass the item as an argument"
-        )
 
 
 def _is_volatile(scan: Scan) -> bool:
