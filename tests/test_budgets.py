@@ -203,6 +203,20 @@ def test_a_looser_budget_repeats_less(strategy):
     assert none == 0 < little <= 15 < half <= 55
 
 
+def test_a_fast_convolution_is_computed_again_with_its_repair():
+    weights, x = normal(0, 64, 64, 3, 3) / 24, normal(1, 1, 64, 16, 16)
+    x[0, 0, 0, 0] = np.inf
+
+    def loss(x):
+        for _ in range(16):
+            x = mgrt.tanh(nn.conv(x, weights, padding=1))
+        return x.sum()
+
+    plain, limited = (mgrt.compile(mgrt.grad(loss), memory_budget=n) for n in (None, 14 * x.nbytes))
+    assert plan_of(plain, x).nbytes > 16 * x.nbytes
+    assert np.isfinite(plain(x)).all() and np.array_equal(limited(x), plain(x))
+
+
 def test_marks_are_the_only_cuts():
     def marked(weights, x):
         for depth, weight in enumerate(weights, 1):

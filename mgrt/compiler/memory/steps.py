@@ -59,7 +59,7 @@ def reschedule(
             sizes.specialize(symbol)
 
     numbers = {slot: max(typical(nbytes), 0) for slot, nbytes in enumerate(hinted, first_temporary)}
-    units = list(_units(steps))
+    units = list(_units(steps, first_temporary))
     tasks = list(_tasks(units, numbers, status, sizes))
     hoisted = hoist_writes(tasks, numbers)
     units = [units[number] for number in hoisted]
@@ -105,14 +105,22 @@ def _is_gradient(step: StepSpec) -> bool:
     return any(op.forward is not None for op in step.operators)
 
 
-def _units(steps: Sequence[StepSpec]) -> Iterator[Sequence[StepSpec]]:
-    """Each step alone, but a loop as a whole."""
+def _units(steps: Sequence[StepSpec], first_temporary: int) -> Iterator[Sequence[StepSpec]]:
+    """Each step alone, but a loop as a whole, and so too kernels that fill a temporary in turn."""
     first = depth = 0
     for end, step in enumerate(steps, 1):
         depth += isinstance(step.kernel, Loop) - isinstance(step.kernel, Next)
-        if not depth:
+        if not depth and not (end < len(steps) and _continues(step, steps[end], first_temporary)):
             yield steps[first:end]
             first = end
+
+
+def _continues(step: StepSpec, following: StepSpec, first_temporary: int) -> bool:
+    """A buffer with two writers can be computed again only if both are, as one task."""
+    if isinstance(step.kernel, Action) or isinstance(following.kernel, Action):
+        return False
+    shared = set(step.slots[: step.written]).intersection(following.slots[: following.written])
+    return any(slot >= first_temporary for slot in shared)
 
 
 def _tasks(
@@ -120,13 +128,14 @@ def _tasks(
 ) -> Iterator[Task]:
     stage = priority = 0
     for unit in units:
-        reads = {slot: None for step in unit for slot in step.slots[step.written :]}
         writes = {slot: None for step in unit for slot in step.slots[: step.written]}
+        reads = {slot: None for step in unit for slot in step.slots if slot not in writes}
         first, earlier = unit[0], priority
         is_pure, is_gradient = not isinstance(first.kernel, Action), any(map(_is_gradient, unit))
         priority = first.operators[0].priority if first.operators else priority
         moved = sum(nbytes.get(slot, 0) for slot in reads | writes)
-        cost = typical(substitute(first.work, sizes.hints)) + BYTE_COST * moved + STEP_COST
+        work = sum(typical(substitute(step.work, sizes.hints)) + STEP_COST for step in unit)
+        cost = work + BYTE_COST * moved
         is_marked = any(v.checkpoint for s in unit for op in s.operators for v in op.outputs)
         stage += priority != earlier
         yield Task(tuple(reads), tuple(writes), cost, is_pure, is_gradient, is_marked, stage)
