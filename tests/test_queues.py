@@ -208,6 +208,13 @@ def test_finalize_tells_dependents_and_nodes_open_again(name):
     assert (done.stdout, done.stderr) == ("[2. 2.] [2. 2.]\nat exit\n", "")
 
 
+def test_an_error_that_a_memoryview_has_raised_is_not_raised_again():
+    result = look_up(on(mgrt.CompNode("cpu0"), [99]))
+    with pytest.raises(IndexError):
+        memoryview(result)
+    assert mgrt.ones(2).__array__().tolist() == [1, 1]
+
+
 def test_numpy_does_not_swallow_the_error_of_what_it_converts(node):
     result = look_up(on(node, [99]))
     with pytest.raises(IndexError):

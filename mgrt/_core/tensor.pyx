@@ -137,7 +137,7 @@ cdef class Tensor(Array):
     def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
         global dropped_error
         error, dropped_error = dropped_error, None
-        if error is not None:
+        if error is not None and _went_unseen(error):
             raise error
         if copy is False and not self.device.addressable:
             raise ValueError(f"NumPy cannot share the memory of {self.device}")
@@ -430,6 +430,12 @@ cdef Tensor wrap(
         owner = Lease(node, owner)
     tensor._storage = borrow(span.low, span.high - span.low, owner)
     return tensor
+
+
+cdef bint _went_unseen(object error) except -1:
+    """Whether an error of `__getbuffer__` was dropped before it reached any Python frame."""
+    trace = error.__traceback__
+    return trace is not None and trace.tb_frame.f_code.co_name.endswith("__getbuffer__")
 
 
 cdef Tensor over_ndarray(object given, CompNode node):
