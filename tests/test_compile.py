@@ -377,6 +377,32 @@ def test_a_method_can_be_called_through_its_class():
 def test_a_function_pickles_under_any_name():
     assert pickle.loads(pickle.dumps(Tally.decorated)) is Tally.decorated
     assert pickle.loads(pickle.dumps(mgrt.compile(operator.neg)))(ONES)[0] == -1
+    assert pickle.loads(pickle.dumps(mgrt.compile(mgrt.negative)))(ONES)[0] == -1
+
+
+def test_a_bad_index_can_be_reported_by_another_process():
+    with pytest.raises(IndexError) as caught:
+        mgrt.compile(lambda x, at: x[at])(ONES, np.array([9]))
+    copied = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copied), str(copied)) == (IndexError, str(caught.value))
+    assert caught.value.operator.primitive.name == "take"
+
+
+@pytest.mark.parametrize(
+    ("function", "most_compilations"),
+    [
+        (lambda x: x * (x.shape[0] < 2**64), 2),
+        (lambda x: x[: 2**64], 2),
+        (lambda x: x * (x.shape[0] == 2**64), 4),
+        (lambda x: x[:: sys.maxsize], 4),
+        (lambda x: x * (x.shape[0] ** 40 > 4**40), 4),
+    ],
+)
+def test_a_size_can_meet_numbers_beyond_64_bits(function, most_compilations):
+    compiled, before = mgrt.compile(function), mgrt.counters()["compilations"]
+    for x in map(np.ones, (3, 5, 4, 6)):
+        assert np.array_equal(compiled(x), function(x))
+    assert mgrt.counters()["compilations"] - before <= most_compilations
 
 
 def test_state_kept_by_rebinding_or_in_numpy_is_refused():

@@ -175,3 +175,9 @@ def test_parts_run_in_order(parted):
         second()
     with pytest.raises(TypeError, match="takes the inputs"):
         third(ONES)
+
+
+def test_a_callback_may_be_given_an_ellipsis():
+    given = []
+    mgrt.debug.callback(lambda *arguments: given.extend(arguments), ..., mgrt.ones(1))
+    assert given == [..., 1]

@@ -11,11 +11,6 @@ class Error(Exception):
     trackers: tuple[Any, ...] = ()
     forward_trackers: tuple[Any, ...] = ()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # So that a process pool can report it. The message already says where it arose.
-        origin = ("operator", "trackers", "forward_trackers")
-        return type(self), self.args, {k: v for k, v in vars(self).items() if k not in origin}
-
 
 class GraphError(Error, ValueError):
     """A program, or an argument of one, is not valid."""

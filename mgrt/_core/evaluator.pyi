@@ -2,7 +2,7 @@
 # mypy: disable-error-code="no-untyped-def, override, misc"
 """Sizes as straight-line code, so that a new shape costs no symbolic arithmetic."""
 
-from typing import Final
+from typing import Any, Final
 
 class Evaluator:
     """Computes `dims` from the values of `symbols`, without the GIL."""
@@ -14,3 +14,6 @@ class Evaluator:
     def __init__(self, symbols, dims): ...
     def evaluate(self, values) -> list[int]:
         """The value of each Dim."""
+
+def checkable(guards: list[Any], symbols: tuple[Any, ...], hints: dict[Any, Any]) -> list[Any]:
+    """Guards that imply these, and whose arithmetic fits in 64 bits at the hinted sizes."""

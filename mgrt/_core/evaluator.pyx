@@ -9,6 +9,8 @@ cdef extern from *:
     bint add_overflows "__builtin_add_overflow" (int64_t, int64_t, int64_t*) nogil
     bint multiply_overflows "__builtin_mul_overflow" (int64_t, int64_t, int64_t*) nogil
 
+cdef object FAR = 1 << 62  # beyond any size, with room to add one to it
+
 cdef enum Operation:
     SYMBOL, CONSTANT, ADD, MULTIPLY, FLOOR_DIVIDE, MAXIMUM
 
@@ -65,6 +67,28 @@ cdef class Evaluator:
         if not self.run(given.data(), scratch.data(), results.data()):
             raise OverflowError("a size does not fit in 64 bits")
         return results
+
+
+def checkable(guards: list, symbols: tuple, hints: dict) -> list:
+    """Guards that imply these, and whose arithmetic fits in 64 bits at the hinted sizes."""
+    found, values = [], [hints.get(size, 0) for size in symbols]
+    for guard in guards:
+        nearer = guard - max(guard.constant - FAR, 0)
+        if _passes(guard, symbols, values):
+            found.append(guard)
+        elif _passes(nearer, symbols, values):  # as for `n < 2**64`
+            found.append(nearer)
+        else:
+            pinned = [size - hints[size] for size in guard.symbols if size in hints]
+            found += pinned + [-difference for difference in pinned]
+    return found
+
+
+cdef bint _passes(object guard, tuple symbols, list values) except -1:
+    try:
+        return Evaluator(symbols, [guard]).evaluate(values)[0] >= 0
+    except OverflowError:
+        return False
 
 
 cdef int _emit(Evaluator evaluator, int operation, int left, int right, int64_t constant) except -1:

@@ -29,6 +29,7 @@ import numpy as np
 
 from mgrt._core.actions import Action, DefineSize
 from mgrt._core.errors import GraphError, OutOfMemoryError
+from mgrt._core.evaluator import checkable
 from mgrt._core.lifetimes import lifetimes
 from mgrt._core.plans import ArenaPlan, PlannedBuffer
 from mgrt._core.provenance import attach_origin
@@ -114,8 +115,8 @@ cdef class Program:
 
         self.symbols, self.hints = tuple(sizes.symbols), dict(sizes.hints)
         self.used_symbols = frozenset().union(*map(symbols_of, [*dims, *sizes.guards]))
+        self.guards = Evaluator(self.symbols, checkable(sizes.guards, self.symbols, self.hints))
         try:
-            self.guards = Evaluator(self.symbols, sizes.guards)
             self.sizes = Evaluator(self.symbols, dims)
         except OverflowError:
             raise _too_large() from None

@@ -12,6 +12,11 @@ class Origin(NamedTuple):
     location: str | None
     forward: Any
 
+class _Attributes(dict):
+    """An error's, of any class. They pickle without its origin, so that a pool can report it."""
+
+    def __reduce__(self): ...
+
 def producer_of(operators: list[Any], wanted: int):
     """The operator with an output of this id, or None. One is newer than all in its blocks."""
 

@@ -104,13 +104,21 @@ def located(message: str, source=None) -> str:
     return message + _remark(source.location, source.trackers, source.forward)
 
 
+class _Attributes(dict):
+    """An error's, of any class. They pickle without its origin, so that a pool can report it."""
+
+    def __reduce__(self):
+        origin = ("operator", "trackers", "forward_trackers")
+        return dict, ({name: value for name, value in self.items() if name not in origin},)
+
+
 def attach_origin(error: Exception, op) -> Exception:
     """`error`, which from now on names the operator `op` in its message and its attributes.
 
     An error that already has an operator keeps it, as that is the nearer to the cause.
     """
     if getattr(error, "operator", None) is None:
-        error.operator, error.trackers = op, op.trackers
+        error.__dict__ = _Attributes(vars(error), operator=op, trackers=op.trackers)
         error.forward_trackers = () if op.forward is None else op.forward.trackers
         remark = located("", op)
         if len(error.args) == 1 and isinstance(error.args[0], str):
@@ -122,6 +130,6 @@ def attach_origin(error: Exception, op) -> Exception:
 def attach_tags(error: Exception, trackers: tuple) -> None:
     """Gives an error the tags of the scopes that it was raised in, unless it has some."""
     if trackers and not getattr(error, "trackers", ()):
-        error.trackers = trackers
+        error.__dict__ = _Attributes(vars(error), trackers=trackers)
         if len(error.args) == 1 and _tags(trackers) not in str(error):
             error.args = (f"{error} ({_tags(trackers)})",)

@@ -129,7 +129,7 @@ class Source:
 
     def reduce(self, compiled: CompiledFunction) -> str | tuple[Any, ...]:
         """For pickle and `copy`: its name if it has one, or else how to compile it again."""
-        found: Any = sys.modules.get(compiled.__module__)
+        found: Any = sys.modules.get(getattr(compiled, "__module__", ""))
         for part in self.name.split("."):
             found = getattr(found, part, None)
         if found is compiled:

@@ -16,6 +16,8 @@ from mgrt._core.trees import flatten, unflatten
 from mgrt._core.var import as_var, graph_of
 from mgrt.ops.primitives import control
 
+_ARRAY = object()
+
 
 def is_array(leaf: Any) -> bool:
     """Whether a leaf's value may be known only when a program runs."""
@@ -36,11 +38,11 @@ def call_host(function: Callable[..., Any], arrays: Sequence[Any]) -> None:
 class _Callback:
     function: Callable[..., Any]
     structure: Any
-    leaves: tuple[Any, ...]  # with ... in the place of each array
+    leaves: tuple[Any, ...]  # with _ARRAY in the place of each array
 
     def __call__(self, *tensors: Tensor) -> None:
         arrays = (np.array(tensor.numpy()) for tensor in tensors)
-        leaves = tuple(next(arrays) if leaf is ... else leaf for leaf in self.leaves)
+        leaves = tuple(next(arrays) if leaf is _ARRAY else leaf for leaf in self.leaves)
         arguments, keywords = unflatten(self.structure, leaves)
         self.function(*arguments, **keywords)
 
@@ -55,5 +57,5 @@ def callback(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) 
         raise TypeError(f"callback takes a function, got {type(function).__name__}")
     leaves: list[Any] = []
     structure = flatten((arguments, keywords), leaves)
-    fixed = tuple(... if is_array(leaf) else leaf for leaf in leaves)
+    fixed = tuple(_ARRAY if is_array(leaf) else leaf for leaf in leaves)
     call_host(_Callback(function, structure, fixed), list(filter(is_array, leaves)))

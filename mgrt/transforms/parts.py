@@ -11,6 +11,7 @@ import numpy as np
 
 from mgrt._core.errors import GraphError
 from mgrt._core.executable import Executable
+from mgrt._core.forking import new_lock
 from mgrt._core.graph import Operator, Value
 from mgrt._core.intake import as_tensor
 from mgrt._core.ndarrays import check_unmasked
@@ -47,7 +48,7 @@ class _SharedRun:
     """The run that the parts take turns to advance."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_lock(threading.RLock)
         self.clear()
 
     def clear(self) -> None:
