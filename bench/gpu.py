@@ -23,9 +23,10 @@ import mgrt
 from bench import gpu_networks
 from bench.gpu_processes import run_apart
 from bench.models import BENCHMARKS
-from bench.peers import onnxruntime_model
-from bench.training import mlp_loss, normal
+from bench.networks import normal
+from bench.training import mlp_loss
 from mgrt.cli.comparison import OURS, TOLERANCE, Comparison, relative_error
+from mgrt.cli.peers import onnxruntime_model
 from mgrt.cli.programs import PROGRAMS, ArrayProgram
 from mgrt.cli.tables import comparison_table
 from mgrt.cli.timing import Contestant, Schedule, race
