@@ -170,8 +170,7 @@ class Addressing:
     def _advance(self, buffer: Buffer, pointer: Value, step: Value | None) -> Value:
         if step is None or step.name == "0":
             return pointer
-        instruction = f"getelementptr {_stored_as(buffer)}, {pointer}, {step}"
-        return self.function.pure("ptr", max(pointer.width, step.width), instruction)
+        return self.function.offset(pointer, _stored_as(buffer), step)
 
     # Loads
 

@@ -93,8 +93,7 @@ class Code(Function):
 
     def bits(self, mask: Value) -> Value:
         """An int64 with a bit for each lane."""
-        packed = self.pure(f"i{mask.width}", 1, f"bitcast {mask} to i{mask.width}")
-        return self.convert("zext", packed, "i64")
+        return self.convert("zext", self.packed(mask), "i64")
 
     def lowest_bit(self, bits: Value) -> Value:
         return self.call("llvm.cttz.i64", "i64", 1, bits, integer(0, "i1"))
@@ -102,7 +101,7 @@ class Code(Function):
     # Memory
 
     def advance(self, pointer: Value, element: str, steps: Number) -> Value:
-        return self.pure("ptr", 1, f"getelementptr {element}, {pointer}, {_int64(steps)}")
+        return self.offset(pointer, element, _int64(steps))
 
     def load(self, pointer: Value, at: Number, element: str, lanes: int = 1) -> Value:
         source = self.advance(pointer, element, at)

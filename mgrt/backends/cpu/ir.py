@@ -96,6 +96,11 @@ class Function:
             return Value("", element)
         return self.compute(element, width, instruction)
 
+    def offset(self, pointer: Value, element: str, steps: Value) -> Value:
+        """The pointer that is so many elements further on; a vector if either operand is."""
+        width = max(pointer.width, steps.width)
+        return self.pure("ptr", width, f"getelementptr {element}, {pointer}, {steps}")
+
     # Vectors
 
     def splat(self, value: Value, width: int) -> Value:
@@ -162,6 +167,10 @@ class Function:
         operands = self.alike(*args)
         _, element, width, _ = operands[0]
         return self.call(f"llvm.{name}.{mangled(element, width)}", element, width, *operands)
+
+    def packed(self, mask: Value) -> Value:
+        """An integer with a bit for each lane."""
+        return self.pure(f"i{mask.width}", 1, f"bitcast {mask} to i{mask.width}")
 
     def across(self, operation: str, vector: Value) -> Value:
         """The `or` or `umax` of all the lanes."""
@@ -275,8 +284,7 @@ class Parked:
             self.put(number, value)
 
     def _slot(self, number: Value) -> Value:
-        instruction = f"getelementptr {self.like.type}, ptr {self.name}, {number}"
-        return self.function.pure("ptr", 1, instruction)
+        return self.function.offset(Value(self.name, "ptr"), self.like.type, number)
 
     def put(self, number: int, value: Value) -> None:
         self.function.do(f"store {value}, {self._slot(integer(number))}")

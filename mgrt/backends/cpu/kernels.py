@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import count
 
 from mgrt._core.sizes import Expr, ceil_div, minimum, product, substitute
 from mgrt.backends.cpu.ir import Function, Parked, Value, integer
@@ -21,13 +20,21 @@ from mgrt.kernel.procedures import statements
 from mgrt.kernel.scalar import Scalar
 
 CACHE_LINE = 64
+SIGNATURE = f"void @{ENTRY}(ptr %arguments, i64 %first, i64 %last)"
+ARGUMENTS = Value("%arguments", "ptr")
 
 
 def write_kernel(nest: Nest, schedule: Schedule, target: Target) -> Rendered:
     writer = _Writer(nest, schedule, target)
     writer.write()
-    signature = f"void @{ENTRY}(ptr %arguments, i64 %first, i64 %last)"
-    return Rendered(writer.function.text(signature), product(loop.trips for loop in writer.shared))
+    return Rendered(writer.function.text(SIGNATURE), product(loop.trips for loop in writer.shared))
+
+
+def argument(function: Function, number: int, element: str = "i64") -> Value:
+    """One of a kernel's arguments, each of which takes a word."""
+    return function.compute(
+        element, 1, f"load {element}, {function.offset(ARGUMENTS, 'i64', integer(number))}"
+    )
 
 
 class _Writer:
@@ -44,15 +51,11 @@ class _Writer:
 
     def write(self) -> None:
         function, nest = self.function, self.nest
-        slots = (
-            function.pure("ptr", 1, f"getelementptr i64, ptr %arguments, i64 {number}")
-            for number in count()
-        )
-        for buffer in nest.buffers:
-            kind = "i64" if buffer.immediate else "ptr"
-            self.addressing.bases[buffer] = function.compute(kind, 1, f"load {kind}, {next(slots)}")
-        for size in nest.sizes:
-            self.addressing.variables[size] = function.compute("i64", 1, f"load i64, {next(slots)}")
+        for number, buffer in enumerate(nest.buffers):
+            element = "i64" if buffer.immediate else "ptr"
+            self.addressing.bases[buffer] = argument(function, number, element)
+        for number, size in enumerate(nest.sizes, len(nest.buffers)):
+            self.addressing.variables[size] = argument(function, number)
 
         loops = {loop.axis: loop for loop in self.schedule.loops}
         tile = Tile({a: lane_variable(a, loops[a].lanes) for a in self.schedule.vector}, {})

@@ -45,31 +45,23 @@ def _parked(function: Function, vector: Value) -> Value:
     return slot
 
 
-def _bits(function: Function, mask: Value) -> Value:
-    return function.pure(f"i{mask.width}", 1, f"bitcast {mask} to i{mask.width}")
-
-
 def _is_partial(function: Function, mask: Value) -> Value:
-    bits = _bits(function, mask)
+    bits = function.packed(mask)
     return function.binary("icmp ne", bits, integer(-1, bits.element))
 
 
 def _copy_lanes(
     function: Function, target: Value, source: Value, mask: Value, element: str
 ) -> None:
-    bits = _bits(function, mask)
+    bits = function.packed(mask)
     zero, one = (integer(number, bits.element) for number in (0, 1))
 
     def copy_lowest(carried: list[Value]) -> tuple[Value, list[Value]]:
         (left,) = carried
         lane = function.call(f"llvm.cttz.{left.element}", left.element, 1, left, integer(1, "i1"))
-        to, of = (
-            function.pure("ptr", 1, f"getelementptr {element}, {base}, {lane}")
-            for base in (target, source)
-        )
-        function.do(
-            f"store {function.compute(element, 1, f'load {element}, {of}, align 1')}, {to}, align 1"
-        )
+        to, of = (function.offset(base, element, lane) for base in (target, source))
+        value = function.compute(element, 1, f"load {element}, {of}, align 1")
+        function.do(f"store {value}, {to}, align 1")
         left = function.binary("and", left, function.binary("sub", left, one))
         return function.binary("icmp ne", left, zero), [left]
 

@@ -27,9 +27,8 @@ class Sublinear:
             if uses[0] < self.turn:
                 self.last_forward[buffer] = max(use for use in uses if use < self.turn)
                 if uses[-1] >= self.turn:
-                    (saved if buffer in schedule.producers else fixed)[uses[0]] += schedule.sizes[
-                        buffer
-                    ]
+                    totals = saved if buffer in schedule.producers else fixed
+                    totals[uses[0]] += schedule.sizes[buffer]
         # A cut at n lies before task n. These are the bytes up to it that the backward pass needs.
         self.saved, self.fixed = ([0, *accumulate(each)] for each in (saved, fixed))
         self.crossing = [0, *schedule.live_bytes({b: n - 1 for b, n in self.last_forward.items()})]
