@@ -36,13 +36,18 @@ def _type(array: np.ndarray) -> tuple[Any, ...]:
     return array.dtype, array.shape
 
 
+def digest(array: np.ndarray) -> tuple[Any, ...]:
+    """Equal for arrays with the same elements, and seldom for others."""
+    return *_type(array), zlib.crc32(_bytes_of(array).data)
+
+
 def _constant_for(array: np.ndarray) -> Constant:
     if array.dtype.hasobject:
         raise TypeError("a NumPy array of objects cannot be used in a graph")
-    content = _bytes_of(array)
-    key = (*_type(array), zlib.crc32(content.data))
+    dense = np.asarray(array, order="C")
+    key = digest(dense)
     known = _constants.get(key)
-    if known is None or not np.array_equal(_bytes_of(known.array), content):
+    if known is None or not np.array_equal(_bytes_of(known.array), _bytes_of(dense)):
         known = _constants[key] = Constant(array)
     return known
 
@@ -80,6 +85,11 @@ class State(NamedTuple):
     @property
     def written(self) -> bool:
         return self.var.value is not self.initial
+
+
+def place_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for Tensors that are the same view of one storage."""
+    return tensor._storage, tensor._offset, tensor.dims, tensor.strides
 
 
 def _extent(tensor: Tensor) -> range:
@@ -141,7 +151,7 @@ class CapturingGraph(Graph):
             var = self.constant(_snapshots[id(tensor)])
             var._read_only = "a constant"
             return var
-        key = (tensor._storage, tensor._offset, tensor.dims, tensor.strides, tensor.writable)
+        key = (*place_of(tensor), tensor.writable)
         if key not in self._tensors:
             self._tensors[key] = self._capture_tensor(tensor)
         return self._tensors[key]

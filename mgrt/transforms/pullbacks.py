@@ -99,11 +99,7 @@ class Forward:
         # Imported here, as it is slow to import and many programs never differentiate.
         from mgrt.transforms.backward import gradients
 
-        leaves: list[Any] = []
-        flatten(cotangent, leaves)
-        if len(leaves) != len(self.results):
-            count = len(self.results)
-            raise GraphError(located(f"expected {count} cotangents, got {len(leaves)}"))
+        leaves = _cotangents(cotangent, len(self.results))
         if not self.sources:
             return tuple(unflatten(self.structure, ()))
         with self.sources[0].op.graph.tracing():
@@ -160,6 +156,14 @@ def _standing_in(
                 var._restore(value)
 
 
+def _cotangents(tree: Any, count: int) -> list[Any]:
+    leaves: list[Any] = []
+    flatten(tree, leaves)
+    if len(leaves) != count:
+        raise GraphError(located(f"expected {count} cotangents, got {len(leaves)}"))
+    return leaves
+
+
 def _seed(result: Value, cotangent: Any) -> Var | None:
     if not is_float(result.dtype):
         return None
@@ -194,12 +198,7 @@ class Recipe:
         self.compiled = compile(self._replay)
 
     def __call__(self, snapshots: list[Any], cotangent: Any) -> Any:
-        leaves: list[Any] = []
-        flatten(cotangent, leaves)
-        if len(leaves) != len(self.cotangents):
-            count = len(self.cotangents)
-            raise GraphError(located(f"expected {count} cotangents, got {len(leaves)}"))
-        return self.compiled(snapshots, leaves)
+        return self.compiled(snapshots, _cotangents(cotangent, len(self.cotangents)))
 
     def _replay(self, snapshots: list[Any], cotangents: list[Any]) -> Any:
         graph = graph_of(())

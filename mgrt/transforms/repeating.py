@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any
-
-import numpy as np
 
 from mgrt._core.constant import Constant
 from mgrt._core.graph import Block, Value
@@ -18,7 +15,7 @@ from mgrt._core.primitive import CONSTANT, INPUT, Kind
 from mgrt._core.program import Results
 from mgrt._core.var import Var
 from mgrt.ops.primitives.ordering import needed_operators
-from mgrt.transforms.captures import CapturingGraph
+from mgrt.transforms.captures import CapturingGraph, digest, place_of
 
 
 def repeats(
@@ -54,10 +51,7 @@ class _Outline:
         self.graph, self.numbers = graph, numbers
         self.unrounded = graph._numbers()  # two readings of a clock may be one float32
         self.found: dict[Value, int] = {}
-        self.places = {
-            initial: (tensor._storage, tensor._offset, tensor.dims, tensor.strides)
-            for tensor, initial, _ in graph.state
-        }
+        self.places = {initial: place_of(tensor) for tensor, initial, _ in graph.state}
 
     def of(self, leaves: Sequence[Var], results: Results) -> Any:
         """All that a call does."""
@@ -89,6 +83,5 @@ class _Outline:
         if isinstance(item, FunctionType | partial):
             return None
         if isinstance(item, Constant):
-            content = np.ascontiguousarray(item.array).reshape(-1).view(np.uint8)
-            return item.array.dtype, item.array.shape, zlib.crc32(content.data)
+            return digest(item.array)
         return tuple(map(self._attribute, item)) if isinstance(item, tuple) else typed_key(item)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import array
 import builtins
-import dis
 import functools
 import gc
 import operator
@@ -26,7 +25,6 @@ from contextvars import ContextVar
 from types import (
     BuiltinMethodType,
     CellType,
-    CodeType,
     FunctionType,
     MappingProxyType,
     MemberDescriptorType,
@@ -43,20 +41,14 @@ from mgrt._core.array import Array
 from mgrt._core.bindings import Binding
 from mgrt._core.dispatch import CompiledFunction
 from mgrt.transforms.exposure import is_exposed, samples
+from mgrt.transforms.mentions import ANY_ATTRIBUTE, Mentions
 
 PLAIN_TYPES = (bool, int, float, str, bytes, type(None))
 
 _STATELESS = (*PLAIN_TYPES, np.number, np.bool_, Array)
-_ATTRIBUTE_READS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
-_GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME"}
-_NAMED_STORES = {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL"}
-_ITEM_STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
-_CELL_STORES = {"STORE_DEREF", "DELETE_DEREF"}
 _MUTATORS = {name for kind in (list, dict, set, deque) for name in vars(kind)} - {
     name for kind in (tuple, MappingProxyType, frozenset) for name in vars(kind)
 }
-_READ_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
-_READ_ATTRIBUTE_BY_STRING = {"getattr", "hasattr"}
 _FORMAT_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{}]{0,99}})")  # the `v` of "{0.v}"
 # Special methods run without being named. These few mention every attribute and compute nothing.
 _BOOKKEEPING = {
@@ -115,7 +107,7 @@ class Scan:
         self.objects: list[Any] = []  # all else that may have state of its own
         self.attributes: set[str] = set()
         self.globals: set[str] = set()
-        self._stores: set[Any] = set()  # names that the code assigns to, and kinds of place
+        self._stores: set[Any] = set()  # as in `Mentions`
         self._own_package = _package_of(getattr(function, "__module__", None))
         self._pending = [function, *values]
         self._exposed: list[np.ndarray] = []
@@ -195,7 +187,7 @@ class Scan:
         elif isinstance(item, ContextVar):
             self._watch(bindings.attribute(_Variable(item), "value"))
         elif isinstance(item, operator.attrgetter):
-            self.attributes.add("*")
+            self.attributes.add(ANY_ATTRIBUTE)
         else:
             self._visit_object(item)
 
@@ -228,46 +220,23 @@ class Scan:
         if not self._is_users(function.__globals__.get("__name__")):
             return
         self._functions.append(function)
-        self._visit_code(function.__code__, function.__globals__)
+        self._visit_code(Mentions(function.__code__), function.__globals__)
         for cell in function.__closure__ or ():
             self._watch(bindings.cell(cell))
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self._watch(bindings.attribute(function, name))
 
-    def _visit_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        for instruction in dis.get_instructions(code):
-            operand = instruction.argval
-            if instruction.opname in _ATTRIBUTE_READS:
-                self.attributes.add(operand)
-            elif instruction.opname in _GLOBAL_READS:
-                self.globals.add(operand)
-                if operand in namespace or not hasattr(builtins, operand):
-                    self._watch_entry(namespace, operand)
-            elif instruction.opname in _NAMED_STORES:
-                self._stores.add(operand)
-            elif instruction.opname in _ITEM_STORES:
-                self._stores.add(list)
-            elif instruction.opname in _CELL_STORES and operand in code.co_freevars:
-                self._stores.add(CellType)
-            elif instruction.opname == "MATCH_CLASS":
-                self.attributes.add("*")
-            elif instruction.opname == "IMPORT_NAME":
-                self._pending.append(sys.modules.get(operand))
-        for known in code.co_consts:
-            if isinstance(known, CodeType):
-                self._visit_code(known, namespace)
-        strings = {each for each in code.co_consts if type(each) is str}
-        self._pending += strings
-        if "globals" in code.co_names:
-            for name in namespace.keys() & strings:
+    def _visit_code(self, mentions: Mentions, namespace: dict[str, Any]) -> None:
+        self.attributes |= mentions.attributes
+        self.globals.update(mentions.globals)
+        self._stores |= mentions.stores
+        for name in (*mentions.globals, *mentions.quoted_globals & namespace.keys()):
+            if name in namespace or not hasattr(builtins, name):
                 self._watch_entry(namespace, name)
-        if _READ_ATTRIBUTE_BY_STRING & set(code.co_names):
-            self.attributes |= strings
-        if {"environ", "getenv"} & set(code.co_names):
+        self._pending += (*map(sys.modules.get, mentions.imports), *mentions.strings)
+        if mentions.reads_environment:
             self._pending.append(os.environ)
-        if _READ_ANY_ATTRIBUTE & set(code.co_names):
-            self.attributes.add("*")
 
     def _classes(self, item: Any) -> list[type]:
         """The user's own classes in which an attribute of `item` is looked up."""
@@ -280,7 +249,7 @@ class Scan:
         own = None if isinstance(holder, type) else getattr(holder, "__dict__", None)
         classes = self._classes(holder)
         is_record = self._is_record(holder)
-        if "*" in names and (classes or is_record):  # the code computes names, so it may read any
+        if ANY_ATTRIBUTE in names and (classes or is_record):
             names = names.union(own or (), getattr(holder, "__slots__", ()))
         for name in names:
             definers = [kind for kind in classes if name in vars(kind)]

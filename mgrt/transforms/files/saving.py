@@ -18,7 +18,7 @@ from mgrt._core.tensor import Tensor
 from mgrt._core.tracing import untraced
 from mgrt.kernel import Dim
 from mgrt.ops.primitives.ordering import needed_operators
-from mgrt.transforms.captures import overlap
+from mgrt.transforms.captures import overlap, place_of
 from mgrt.transforms.files import container
 from mgrt.transforms.files.coverage import Trace, cover
 from mgrt.transforms.files.decoding import Decoder
@@ -101,16 +101,12 @@ def _fixed(size: Dim, trace: Trace) -> int | None:
     return next((n for n in lowest if isinstance(n, int) and n - size in conditions), None)
 
 
-def _place(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor._storage, tensor._offset, tensor.dims, tensor.strides
-
-
 class _State:
     """The live Tensors of all the traces, each once."""
 
     def __init__(self, traces: Sequence[Trace], named: dict[str, Tensor]) -> None:
-        names = {_place(tensor): name for name, tensor in named.items()}
-        tensors = {_place(tensor): tensor for trace in traces for tensor in trace.traced.state}
+        names = {place_of(tensor): name for name, tensor in named.items()}
+        tensors = {place_of(tensor): tensor for trace in traces for tensor in trace.traced.state}
         self.positions = {place: position for position, place in enumerate(tensors)}
         self.named: dict[str, Tensor] = {}
         for place, tensor in tensors.items():
@@ -119,7 +115,7 @@ class _State:
                 name += "_"
             self.named[name] = tensor
         written = {
-            _place(trace.traced.state[index - len(trace.specs)])
+            place_of(trace.traced.state[index - len(trace.specs)])
             for trace in traces
             for index in trace.traced.updates
             if index >= len(trace.specs)
@@ -150,7 +146,7 @@ class _FileEncoder(Encoder):
                 for value, spec in zip(arguments, trace.specs, strict=True)
             ],
             "state": [
-                [value.id, state.positions[_place(tensor)]]
+                [value.id, state.positions[place_of(tensor)]]
                 for value, tensor in zip(captured, traced.state, strict=True)
             ],
             "guards": [self.dim(dim) for dim in trace.guards],
