@@ -85,6 +85,23 @@ def test_only_the_nodes_whose_pointers_changed_are_updated(calls):
     assert_layers(out.numpy(), rows(3) + 1)
 
 
+@pytest.mark.usefixtures("calls")
+def test_a_warm_call_minds_captures_only_once_the_stream_has_been_shown():
+    x = mgrt.asarray(rows(3), device="gpu0:41")  # no other test has its handle
+    function = mgrt.compile(layers)
+    names = ["cuStreamIsCapturing", "cuThreadExchangeStreamCaptureMode"]
+
+    def extra_calls():
+        function(x, out=x)
+        before = sum(map(standin.count, names))
+        function(x, out=x)
+        return sum(map(standin.count, names)) - before
+
+    assert extra_calls() == 0
+    x.device.__cuda_stream__()
+    assert extra_calls() == 1
+
+
 def test_another_librarys_array_goes_in_without_a_copy(calls):
     @mgrt.compile
     def double(x):
