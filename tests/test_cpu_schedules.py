@@ -12,7 +12,7 @@ import pytest
 import mgrt
 from mgrt import nn
 from mgrt._core import sizes
-from mgrt.kernel import loops
+from mgrt.kernel import estimates
 
 rng = np.random.default_rng(0)
 
@@ -326,8 +326,8 @@ def test_a_quotient_of_masked_zeros_stays_out_of_the_result(length, dtype):
 
 def test_a_length_derived_from_a_run_time_size_is_not_planned_as_short():
     frames = sizes.maximum((sizes.symbol("samples") + 128) // 160 - 3, 1)
-    assert loops.length_of(sizes.axis("frame", frames)) >= 16
-    assert loops.length_of(sizes.axis("frame", 3), sizes.axis("bin", 5)) == 15
+    assert estimates.length_of(sizes.axis("frame", frames)) >= 16
+    assert estimates.length_of(sizes.axis("frame", 3), sizes.axis("bin", 5)) == 15
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from mgrt._core.tensor import Tensor
 from mgrt.compiler.flow import Flow, Node
 from mgrt.compiler.rewrites import apply_rewrites
 from mgrt.compiler.rewrites.products import is_integer_product, multiply_bytes
-from mgrt.kernel.loops import typical
+from mgrt.kernel.estimates import typical
 from mgrt.ops.primitives.movement import fail
 
 # A result may have this many elements more than its operands have; past that, it is left to run.

@@ -18,7 +18,8 @@ from mgrt.compiler.elements import Access, Reader
 from mgrt.compiler.flow import Flow, Node
 from mgrt.kernel import Dim, scalar
 from mgrt.kernel.bodies import ErrorMaker
-from mgrt.kernel.loops import index_over, typical
+from mgrt.kernel.estimates import typical
+from mgrt.kernel.loops import index_over
 from mgrt.kernel.scalar import Scalar
 
 MAX_FUSED = 384  # elements computed at one point of a kernel; bounds the time to compile it

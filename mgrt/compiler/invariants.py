@@ -9,7 +9,7 @@ from mgrt._core.graph import symbols_in
 from mgrt._core.primitive import CONSTANT, Kind
 from mgrt._core.sizes import Expr, product
 from mgrt.compiler.flow import Flow, Node
-from mgrt.kernel.loops import typical
+from mgrt.kernel.estimates import typical
 
 # None of these checks its operands, so it does no harm if the loop makes no round.
 _MOVABLE = (Kind.ELEMENTWISE, Kind.VIEW, Kind.REDUCTION, Kind.CONTRACTION)

@@ -13,7 +13,7 @@ from mgrt._core.node import CompNode
 from mgrt._core.program import StepSpec
 from mgrt.compiler.flow import raised_by
 from mgrt.kernel.bodies import ErrorMaker
-from mgrt.kernel.loops import typical
+from mgrt.kernel.estimates import typical
 from mgrt.ops.custom.libraries import LibraryKernel
 from mgrt.ops.custom.operators import KernelCall
 

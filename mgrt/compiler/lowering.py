@@ -17,7 +17,8 @@ from mgrt.compiler.fusion import Group
 from mgrt.compiler.placements import Placement, new_placement
 from mgrt.kernel import Dim, Index, scalar
 from mgrt.kernel.bodies import ErrorMaker
-from mgrt.kernel.loops import Nest, Store, dense_strides, factors, row_major, stride
+from mgrt.kernel.estimates import stride
+from mgrt.kernel.loops import Nest, Store, dense_strides, factors, row_major
 from mgrt.kernel.procedures import Array, Result, routine
 from mgrt.kernel.routines import IN_PLACE, out_of_range
 from mgrt.kernel.scalar import Buffer, Scalar

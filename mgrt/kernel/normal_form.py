@@ -13,7 +13,8 @@ import numpy as np
 from mgrt._core import sizes
 from mgrt._core.sizes import Expr, coefficient, extent_of, substitute, symbols_of
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Store, factors, main_position, stride
+from mgrt.kernel.estimates import main_position, stride
+from mgrt.kernel.loops import Nest, Store, factors
 from mgrt.kernel.scalar import Buffer, Scalar
 
 Run = tuple[Expr, ...]

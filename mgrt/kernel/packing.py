@@ -11,7 +11,8 @@ from mgrt._core import sizes
 from mgrt._core.constant import Constant
 from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, substitute
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Store, length_of, row_major
+from mgrt.kernel.estimates import length_of
+from mgrt.kernel.loops import Nest, Store, row_major
 from mgrt.kernel.normal_form import Run, merge, merged_axis, normalize
 from mgrt.kernel.scalar import Buffer, Scalar
 

@@ -8,7 +8,8 @@ from itertools import pairwise
 from mgrt._core import sizes
 from mgrt._core.sizes import Expr, coefficient, extent_of, is_axis, nonnegative, symbols_of
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, typical
+from mgrt.kernel.estimates import typical
+from mgrt.kernel.loops import Nest
 from mgrt.kernel.normal_form import normalize
 
 

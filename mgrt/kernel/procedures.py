@@ -30,7 +30,8 @@ import numpy as np
 
 from mgrt._core.sizes import Expr, product
 from mgrt.kernel import Dim, Index, scalar
-from mgrt.kernel.loops import Nest, Store, dense_strides, index_over, stride
+from mgrt.kernel.estimates import stride
+from mgrt.kernel.loops import Nest, Store, dense_strides, index_over
 from mgrt.kernel.normal_form import normalize
 from mgrt.kernel.scalar import BOOL, INT64, Address, Buffer, Check, ReductionKind, Scalar
 

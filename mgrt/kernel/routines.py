@@ -11,7 +11,8 @@ import numpy as np
 
 from mgrt._core.sizes import ceil_div, minimum, product
 from mgrt.kernel import Dim, Index, scalar
-from mgrt.kernel.loops import Nest, index_over, typical, variables_in
+from mgrt.kernel.estimates import typical
+from mgrt.kernel.loops import Nest, index_over, variables_in
 from mgrt.kernel.procedures import Array, Body, Position, Procedure, Result, Rows, fill
 from mgrt.kernel.scalar import BOOL, INT32, INT64, ReductionKind, Scalar
 

@@ -13,7 +13,7 @@ from mgrt.backends.cpu.arithmetic import element_of
 from mgrt.backends.cpu.ir import Function, Value, integer, integers, mangled
 from mgrt.backends.cpu.target import Target
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import length_of, power_of_two
+from mgrt.kernel.estimates import length_of, power_of_two
 from mgrt.kernel.scalar import BOOL, Buffer, Guards
 
 # The variables that count through a vector; the last varies fastest.

@@ -13,7 +13,8 @@ from mgrt.backends.cpu.reductions import Accumulator
 from mgrt.backends.cpu.schedule import Accumulation
 from mgrt.backends.cpu.values import Point, Tile, Values
 from mgrt.kernel import scalar
-from mgrt.kernel.loops import Nest, Store, operations, rewritten
+from mgrt.kernel.estimates import operations
+from mgrt.kernel.loops import Nest, Store, rewritten
 from mgrt.kernel.scalar import Scalar
 
 LEAST_OPERATIONS = 12  # fewer are repeated as fast as they are stored and loaded

@@ -17,7 +17,8 @@ from mgrt._core.sizes import extent_of, product, substitute
 from mgrt.backends.cpu.products import Product, find_product
 from mgrt.backends.cpu.repairs import can_be_corrected
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Store, length_of, row_major, variables_in
+from mgrt.kernel.estimates import length_of
+from mgrt.kernel.loops import Nest, Store, row_major, variables_in
 from mgrt.kernel.normal_form import normalize
 from mgrt.kernel.packing import is_packable_now, strided_view
 from mgrt.kernel.scalar import FLOAT32, Buffer

@@ -13,16 +13,8 @@ from mgrt._core.sizes import Expr, ceil_div, coefficient, extent_of, product, su
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule, Stream
 from mgrt.backends.cpu.target import Target
 from mgrt.kernel import scalar
-from mgrt.kernel.loops import (
-    TYPICAL_SIZE,
-    Nest,
-    factors,
-    length_of,
-    operations,
-    power_of_two,
-    stride,
-    typical,
-)
+from mgrt.kernel.estimates import TYPICAL_SIZE, length_of, operations, power_of_two, stride, typical
+from mgrt.kernel.loops import Nest, factors
 from mgrt.kernel.normal_form import Run, contiguous_runs
 from mgrt.kernel.packing import is_packable_now, pack, stored_apart
 from mgrt.kernel.scalar import Scalar

@@ -23,7 +23,8 @@ from mgrt.backends.cpu.ir import Parked, Value, integer
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Segment
 from mgrt.backends.cpu.values import Point, Tile, Values, lane_variable
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import factors, length_of, power_of_two
+from mgrt.kernel.estimates import length_of, power_of_two
+from mgrt.kernel.loops import factors
 from mgrt.kernel.scalar import Scalar
 
 # A sum starts afresh after this many terms, and again after this many such blocks, so that its

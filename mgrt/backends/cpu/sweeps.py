@@ -9,18 +9,8 @@ from mgrt.backends.cpu.products import LATENCY_SLOTS, LONG_EPILOGUE
 from mgrt.backends.cpu.schedule import Accumulation, Loop, Schedule
 from mgrt.backends.cpu.target import Target
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import (
-    Nest,
-    Store,
-    factors,
-    length_of,
-    main_position,
-    operations,
-    power_of_two,
-    rewritten,
-    row_major,
-    stride,
-)
+from mgrt.kernel.estimates import length_of, main_position, operations, power_of_two, stride
+from mgrt.kernel.loops import Nest, Store, factors, rewritten, row_major
 from mgrt.kernel.normal_form import contiguous_runs
 from mgrt.kernel.packing import is_packable_now, pack
 from mgrt.kernel.pieces import cut_at_guards

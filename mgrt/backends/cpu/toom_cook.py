@@ -22,7 +22,8 @@ from mgrt.backends.cpu.products import Product, find_product, transposed_after
 from mgrt.backends.cpu.repairs import can_be_corrected, repaired
 from mgrt.backends.cpu.tilings import Tiling, matrices, tilings
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, Store, length_of, row_major, variables_in
+from mgrt.kernel.estimates import length_of
+from mgrt.kernel.loops import Nest, Store, row_major, variables_in
 from mgrt.kernel.normal_form import normalize
 from mgrt.kernel.packing import is_packable_now, stored_apart, strided_view
 from mgrt.kernel.scalar import FLOAT32, Buffer, Scalar

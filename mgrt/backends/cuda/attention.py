@@ -20,7 +20,7 @@ from mgrt.backends.cuda.rows import Row
 from mgrt.backends.cuda.staging import Stretch, made_rows, reads_by_row
 from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel.chains import Chain
-from mgrt.kernel.loops import length_of, power_of_two
+from mgrt.kernel.estimates import length_of, power_of_two
 
 WARPS = 8
 MOST_UNITS = 4  # across a warp's tile

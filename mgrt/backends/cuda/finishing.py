@@ -13,7 +13,8 @@ from mgrt._core.sizes import Expr
 from mgrt.backends.cuda.geometry import MOST_UNROLLED, cost
 from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Store, typical
+from mgrt.kernel.estimates import typical
+from mgrt.kernel.loops import Store
 from mgrt.kernel.scalar import Scalar
 
 MOST_EARLY = 96  # elements that a thread holds

@@ -13,7 +13,8 @@ from mgrt.backends.cuda.geometry import WARP, is_wide_load, span
 from mgrt.backends.cuda.products import Axes, Factor, Product
 from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import row_major, typical
+from mgrt.kernel.estimates import typical
+from mgrt.kernel.loops import row_major
 
 UNIT = 16  # rows and columns
 SLAB = 32  # terms in a step

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from mgrt._core.sizes import Expr, coefficient, extent_of, product, symbols_of
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import typical
+from mgrt.kernel.estimates import typical
 from mgrt.kernel.scalar import Scalar
 
 WARP = 32

@@ -19,7 +19,8 @@ from mgrt.backends.cuda.products import Axes, Factor, Product
 from mgrt.backends.cuda.staging import Prologue
 from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import scalar
-from mgrt.kernel.loops import Nest, typical
+from mgrt.kernel.estimates import typical
+from mgrt.kernel.loops import Nest
 
 LEAST_WARPS, MOST_WARPS = 6, 12
 STAGING_WARPS = 8  # the least in a block that makes its own rows

@@ -11,7 +11,8 @@ import numpy as np
 from mgrt._core.constant import Constant
 from mgrt._core.sizes import Expr, extent_of, symbols_of
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, factors, row_major, stride
+from mgrt.kernel.estimates import stride
+from mgrt.kernel.loops import Nest, factors, row_major
 from mgrt.kernel.normal_form import normalize
 from mgrt.kernel.packing import is_packable_now, pack, strided_view
 from mgrt.kernel.scalar import Buffer, Scalar

@@ -14,7 +14,8 @@ from mgrt.backends.cuda.geometry import SHARED_BYTES, span
 from mgrt.backends.cuda.products import Product, find_product
 from mgrt.backends.cuda.staging import lanes_for, made_rows, reads_by_row
 from mgrt.kernel.chains import Chain
-from mgrt.kernel.loops import Nest, length_of
+from mgrt.kernel.estimates import length_of
+from mgrt.kernel.loops import Nest
 
 MOST_ELEMENTS = 32  # that a thread makes
 MOST_OPERATIONS = 1536  # that it does for them

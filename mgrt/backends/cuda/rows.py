@@ -16,7 +16,8 @@ from mgrt.backends.cuda.finishing import Finish
 from mgrt.backends.cuda.geometry import WARP, span, vector_width
 from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, power_of_two, stride, typical
+from mgrt.kernel.estimates import power_of_two, stride, typical
+from mgrt.kernel.loops import Nest
 from mgrt.kernel.scalar import Scalar
 
 SMALLEST_BLOCK, LARGEST_BLOCK = 128, 1024

@@ -13,7 +13,8 @@ from mgrt.backends.cuda.code import BLOCK, Code
 from mgrt.backends.cuda.geometry import RESIDENT_THREADS, SHARED_BYTES
 from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import Dim
-from mgrt.kernel.loops import ENTRY, Nest, length_of
+from mgrt.kernel.estimates import length_of
+from mgrt.kernel.loops import ENTRY, Nest
 from mgrt.kernel.scalar import Buffer
 
 WAVE = 1.1  # blocks for each multiprocessor

@@ -19,7 +19,8 @@ from mgrt.backends.cuda.products import Axes, Factor, Product
 from mgrt.backends.cuda.staging import Prologue
 from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, power_of_two, typical
+from mgrt.kernel.estimates import power_of_two, typical
+from mgrt.kernel.loops import Nest
 
 WARPS = 8  # in a block
 TILES = ((1, 1), (1, 2), (2, 2), (2, 4), (4, 4), (4, 8))

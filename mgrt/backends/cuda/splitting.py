@@ -8,7 +8,8 @@ from mgrt.backends.cuda.geometry import WARP, digits_of, span
 from mgrt.backends.cuda.products import find_product
 from mgrt.backends.cuda.rows import SHORT_ROW, long_reductions, plan, row_axes
 from mgrt.kernel import Dim, scalar
-from mgrt.kernel.loops import Nest, length_of, typical
+from mgrt.kernel.estimates import length_of, typical
+from mgrt.kernel.loops import Nest
 from mgrt.kernel.normal_form import normalize
 from mgrt.kernel.packing import stored_apart
 from mgrt.kernel.scalar import Scalar

@@ -13,7 +13,8 @@ from mgrt.backends.cuda.products import Axes, Product
 from mgrt.backends.cuda.writer import KernelWriter
 from mgrt.kernel import Dim
 from mgrt.kernel.chains import Chain
-from mgrt.kernel.loops import Nest, length_of, power_of_two, row_major, stride
+from mgrt.kernel.estimates import length_of, power_of_two, stride
+from mgrt.kernel.loops import Nest, row_major
 from mgrt.kernel.scalar import Buffer
 
 

@@ -15,7 +15,7 @@ from mgrt.backends.cuda.finishing import Finish
 from mgrt.backends.cuda.geometry import VECTOR, is_wide_load, span
 from mgrt.backends.cuda.products import Axes, Factor, Product
 from mgrt.backends.cuda.writer import KernelWriter
-from mgrt.kernel.loops import typical
+from mgrt.kernel.estimates import typical
 
 THREADS = 256
 SLAB = 16

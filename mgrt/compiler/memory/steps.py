@@ -20,7 +20,7 @@ from mgrt.compiler.memory.budget import fit
 from mgrt.compiler.memory.hoisting import hoist_writes
 from mgrt.compiler.memory.schedule import Move, Order, Schedule, Task
 from mgrt.kernel import Dim
-from mgrt.kernel.loops import typical
+from mgrt.kernel.estimates import typical
 
 # In the units of a step's work, which are scalar operations.
 BYTE_COST = 2

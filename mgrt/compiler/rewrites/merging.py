@@ -11,7 +11,7 @@ from mgrt._core.sizes import product
 from mgrt.compiler.flow import Flow, Node
 from mgrt.compiler.rewrites import apply_rewrites
 from mgrt.kernel import scalar
-from mgrt.kernel.loops import typical
+from mgrt.kernel.estimates import typical
 from mgrt.ops.primitives import elementwise
 from mgrt.ops.primitives.contractions import matmul
 from mgrt.ops.primitives.movement import concatenate
