@@ -316,6 +316,28 @@ def test_the_rest_is_refused_by_name(node, message):
         mgrt.load(parse(f"(float[1] x) => (y) {{y = com.microsoft.{node}}}"))
 
 
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("MatMulNBits<K=16, N=5, block_size=16777216>(x, w, s)", "not K=16 in blocks of 16777216"),
+        ("MatMulNBits<K=16, N=5, block_size=0>(x, w, s)", "not 1 blocks of 0"),
+        ("MatMulNBits<K=16, N=5, block_size=16, bits=8>(x, w, s)", "rows of 8 numbers"),
+        ("MatMulNBits<K=16, N=5, block_size=8>(x, w, s)", "not 1 blocks of 8"),
+        ("MultiHeadAttention<num_heads=0>(x, x, x)", "16 features among 0 heads"),
+        ("MultiHeadAttention<num_heads=3>(x, x, x)", "16 features among 3 heads"),
+    ],
+)
+def test_attributes_must_suit_the_operands(node, message):
+    model = model_of(f"y = {node}", tokens(4), {"w": integers(u8, 5, 1, 8), "s": scales(5)})
+    with pytest.raises((mgrt.ModelError, mgrt.GraphError), match=message):
+        mgrt.load(model)(**tokens(4))
+
+
+def test_copies_between_providers_change_nothing():
+    model = parse("(float[n] x) => (y) {there = MemcpyFromHost(x) y = MemcpyToHost(there)}")
+    assert_same(mgrt.load(model)(floats(3)), [floats(3)])
+
+
 def test_segments_need_both_their_ids_and_their_table():
     weights = {"w": floats(11, 16), "g": floats(16)}
     model = model_of("y, n = EmbedLayerNormalization(x, , w, w, w, g, g)", sentences(4), weights)

@@ -15,12 +15,14 @@ from mgrt.onnx.converters.microsoft import contributed
 from mgrt.onnx.converters.microsoft.fused import plus
 from mgrt.onnx.converters.slicing import split
 from mgrt.onnx.registry import Ints, Lengths, attributes_of
-from mgrt.ops.arguments import Array, Length
+from mgrt.ops.arguments import Array, Length, at_least, same_size
 
 
 def _by_head(x: Array, heads: Length) -> Array:
     if x.ndim != 3:
         raise GraphError(f"expected the axes (batch, position, feature), got the shape {x.shape}")
+    if not (at_least(heads, 1) and same_size(x.shape[2] % heads, 0)):
+        raise GraphError(f"cannot divide {x.shape[2]} features among {heads} heads")
     return ops.moveaxis(x.reshape((*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
 
 

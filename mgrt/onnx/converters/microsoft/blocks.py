@@ -8,9 +8,10 @@ import numpy as np
 
 from mgrt import ops
 from mgrt._core.errors import ModelError
+from mgrt._core.guards import size_min
 from mgrt.onnx.converters.microsoft import contributed
 from mgrt.onnx.converters.microsoft.fused import plus
-from mgrt.ops.arguments import Array, as_axis
+from mgrt.ops.arguments import Array, as_axis, same_size
 from mgrt.ops.dtypes import widened
 
 Bits = Literal[2, 4, 8]
@@ -27,19 +28,21 @@ def _unpacked(packed: Array, bits: int) -> Array:
 def _restored(
     packed: Array, scales: Array, zeros: Array | None, bits: int, block_size: int
 ) -> Array:
-    """The rows as floats, each as long as its blocks. Zero points are packed too, or floats."""
+    """The rows as floats. Zero points are packed too, or floats."""
     *rows, blocks = scales.shape
     numbers = _unpacked(packed, bits)
-    numbers = ops.pad(
-        numbers, [*[(0, 0)] * len(rows), (0, blocks * block_size - numbers.shape[-1])]
-    )
+    length = numbers.shape[-1]
+    if block_size < 1 or not same_size(blocks, -(-length // block_size)):
+        raise ModelError(f"rows of {length} numbers are not {blocks} blocks of {block_size}")
+    width = size_min(block_size, length)  # so that the weights bound the work
+    numbers = ops.pad(numbers, [*[(0, 0)] * len(rows), (0, blocks * width - length)])
     if zeros is not None and zeros.dtype != scales.dtype:
         zeros = _unpacked(zeros, bits)[..., :blocks]
-    centred = numbers.reshape((*rows, blocks, block_size)).astype(np.float32) - (
+    centred = numbers.reshape((*rows, blocks, width)).astype(np.float32) - (
         1 << bits - 1 if zeros is None else zeros[..., None]
     )
     weights = centred * widened(scales)[..., None]
-    return weights.reshape((*rows, blocks * block_size)).astype(scales.dtype)
+    return weights.reshape((*rows, blocks * width))[..., :length].astype(scales.dtype)
 
 
 @contributed("MatMulNBits")
@@ -61,6 +64,8 @@ def matmul(
     """`accuracy_level` permits rounding `x`, which is never done."""
     zeros = None if zeros is None else zeros.reshape((N, -1))
     rows = _restored(weights.reshape((N, -1)), scales.reshape((N, -1)), zeros, bits, block_size)
+    if not same_size(rows.shape[1], -(-K // block_size) * block_size):
+        raise ModelError(f"rows of {rows.shape[1]} numbers are not K={K} in blocks of {block_size}")
     return plus(x @ rows[:, :K].T, bias)
 
 
@@ -86,5 +91,4 @@ def gather(
 
     zeros = None if zeros is None else taken(zeros)
     rows = _restored(taken(table), taken(scales), zeros, bits, block_size)
-    rows = rows[..., : table.shape[-1] * 8 // bits]
     return ops.where(inside[(..., *[None] * (table.ndim - 1))], rows, 0)
