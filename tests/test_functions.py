@@ -222,6 +222,7 @@ def test_numbers_that_are_operands_compile_nothing_more():
         (lambda x: mgrt.roll(x, x[0, 0, 0]), "integer"),
         (lambda x: x[: x[0, 0, 0]], "integer"),
         (lambda x: mgrt.concat(each for each in x), "sequence"),
+        (lambda x: mgrt.histogram(x, "auto"), "no rules such as 'auto'"),
         (lambda x: mgrt.mean(x, dtype=int), "floating-point"),
         (lambda x: mgrt.add_at(x.astype(int), [0], 0.5), "cannot add float64"),
         (lambda x: mgrt.put_along_axis([1.0], [0], x[0, 0, 0], 0), "not to a list"),
@@ -271,9 +272,58 @@ def test_quantiles_of_infinities_of_nan_and_of_nothing():
 
 
 @pytest.mark.parametrize(
+    "call",
+    [
+        lambda xp: xp.interp([-np.inf, 0.5, 1, 1.5, np.nan], [0, 1, 2], [np.inf, 1, -np.inf]),
+        lambda xp: xp.interp([-5, 0.5, 7], [-np.inf, 0, 1, np.inf], [0, 1, 2, 3]),
+        lambda xp: xp.interp([-7, 0, 3.5, 9], [5, -1, 2], [1, 2, 4], period=-4),
+        lambda xp: xp.interp(300, np.uint8([0, 9]), np.uint8([1, 2])),
+        lambda xp: xp.isclose(np.uint8([44]), 300),
+        lambda xp: xp.linspace([xp.asarray(np.float64(1)), 2], 5, 3),
+        lambda xp: xp.sum([xp.asarray(np.float32(1)), 0.1]),
+    ],
+)
+def test_unusual_operands_give_numpys_result(call):
+    np.testing.assert_array_equal(call(mgrt), call(np), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: mgrt.histogram(np.float32([1, 1.0000001])), "too narrow"),
+        (lambda: mgrt.bincount([1], minlength=-1), "minlength cannot be negative"),
+        (lambda: mgrt.unravel_index(-1, (2, 3)), "cannot be negative"),
+        (lambda: mgrt.interp(1, [0], [1], period=0), "period cannot be zero"),
+    ],
+)
+def test_what_numpy_refuses_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(("decimals", "expected"), [(400, 1.5), (40, 1.5), (-40, 0), (-400, 0)])
+def test_rounding_to_a_place_beyond_the_dtypes_range(decimals, expected):
+    assert mgrt.round(np.float32([1.5, np.inf]), decimals).tolist() == [expected, np.inf]
+
+
+def test_the_largest_magnitude_among_none_is_zero():
+    assert mgrt.vector_norm(np.zeros((2, 0)), axis=1, ord=np.inf).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
     ("function", "x", "expected"),
     [
         (nn.silu, [1e8, -1e8], [1, 0]),
+        (lambda x: 2 * nn.gelu(x), [3e38, -3e38], [2, 0]),
+        (lambda x: 2 * nn.gelu(x, approximate=True), [1e20, -1e20, 3e38], [2, 0, 2]),
+        (lambda x: 2 * nn.mish(x), [3e38, -3e38], [2, 0]),
+        (mgrt.prod, [2**-100, 2**-100, 2], [2**-99, 2**-99, 0]),
+        (mgrt.prod, [2**100, 2**100], [2**100, 2**100]),
+        (mgrt.prod, [np.inf, 2], [2, np.inf]),
+        (mgrt.median, [1, 1], [0.5, 0.5]),
+        (lambda x: mgrt.interp(0.25, [0, 1], x), [0, 0], [0.75, 0.25]),
+        (lambda x: mgrt.interp(x, [0, 1, 2], [0, 2, 6]), [0, 1, np.inf], [2, 4, 0]),
+        (lambda x: mgrt.vector_norm(x, ord=0.5), [0, 1], [0, 1]),
         (mgrt.std, [2, 2], [0, 0]),
         (mgrt.vector_norm, [0, 0], [0, 0]),
         (lambda x: mgrt.vector_norm(x, ord=3), [0, 0], [0, 0]),

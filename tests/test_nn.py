@@ -149,6 +149,26 @@ def test_a_query_that_sees_nothing_gets_zeros():
     np.testing.assert_allclose(result[4], references.attention(X[0, 0], *KEYS[0, :2])[4])
 
 
+def test_query_heads_that_the_data_counts_are_shared_or_broadcast():
+    rng = np.random.default_rng(0)
+    query, key = rng.normal(size=(4, 3, 5)), rng.normal(size=(2, 6, 5))
+    attend = mgrt.compile(lambda query, kept: nn.attention(query[kept], key, key))
+    for count in (0, 1, 2, 4):
+        expected = nn.attention(query[:count], key, key)
+        np.testing.assert_allclose(attend(query, np.arange(4) < count), expected, strict=True)
+    with pytest.raises(mgrt.GraphError):
+        attend(query, np.arange(4) < 3)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_normalize_takes_vectors_whose_squares_are_out_of_range(dtype):
+    limits = np.finfo(dtype)
+    sizes = np.exp2(np.arange(limits.minexp - limits.nmant, limits.maxexp - 2.0))
+    x = (sizes[:, None] * [3, -4]).astype(dtype)
+    np.testing.assert_allclose(nn.normalize(x, eps=0), [[0.6, -0.8]] * len(x), 1e-6)
+    np.testing.assert_allclose(nn.normalize(dtype([3e-20, 0]), eps=1e-12), [3e-8, 0], 1e-6)
+
+
 def test_cross_entropy_leaves_out_ignored_targets():
     logs = references.log_softmax(X[0, 0])
     loss = nn.cross_entropy(X[0, 0], [3, -100, 0, -100, -100])

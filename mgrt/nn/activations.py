@@ -15,7 +15,9 @@ from mgrt.ops.arguments import Array, ArrayLike, as_array, fused
 from mgrt.ops.manipulation import split
 from mgrt.ops.primitives.elementwise import (
     binary,
+    clamp,
     erf,
+    exp,
     expm1,
     logaddexp,
     sigmoid,
@@ -74,18 +76,38 @@ def hard_sigmoid(x: ArrayLike, /, alpha: float = 1 / 6, beta: float = 0.5) -> Ar
     return _HARD_SIGMOID(x, alpha, beta)
 
 
+def _unsaturated(x: Array) -> Array:
+    """Further out a gate is 0 or 1, and its slope of 0 would meet factors that have overflowed."""
+    return clamp(x, -1000, 1000)
+
+
+# (1 + tanh(u)) / 2 is sigmoid(2 * u), and 2 * u has these coefficients.
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+def _gelu_gate(x: Array, approximate: bool) -> Array:
+    if approximate:
+        return sigmoid(x * (x * x * _CUBIC + _LINEAR))
+    return (erf(x * math.sqrt(0.5)) + 1) * 0.5
+
+
 def _gelu(x: Var, approximate: bool) -> Array:
     wide = to_working_float(x)
+    return narrowed(wide * _gelu_gate(wide, approximate), x)
+
+
+def _gelu_vjp(g: Var, x: Var, y: Var, approximate: bool) -> Array:
+    near = _unsaturated(to_working_float(x))
+    gate = _gelu_gate(near, approximate)
     if approximate:
-        # (1 + tanh(u)) / 2 is sigmoid(2 * u).
-        scale = 2 * math.sqrt(2 / math.pi)
-        gate = sigmoid(wide * (wide * wide * (0.044715 * scale) + scale))
+        slope = gate * (1 - gate) * (near * near * (3 * _CUBIC) + _LINEAR)
     else:
-        gate = (erf(wide * math.sqrt(0.5)) + 1) * 0.5
-    return narrowed(wide * gate, x)
+        slope = exp(near * near * -0.5) * math.tau**-0.5
+    return g * (gate + near * slope)
 
 
-_GELU = Composite("gelu", _gelu)
+_GELU = Composite("gelu", _gelu, vjp=_gelu_vjp)
 
 
 @fused
@@ -144,7 +166,7 @@ def softsign(x: ArrayLike, /) -> Array:
 def mish(x: ArrayLike, /) -> Array:
     """x * tanh(softplus(x))."""
     wide = to_working_float(x := as_array(x))
-    return narrowed(wide * tanh(softplus(wide)), x)
+    return narrowed(wide * tanh(softplus(_unsaturated(wide))), x)
 
 
 @fused

@@ -7,7 +7,7 @@ import math
 from mgrt._core.dtypes import as_dtype
 from mgrt._core.env import env
 from mgrt._core.errors import GraphError
-from mgrt._core.guards import size_max
+from mgrt._core.guards import size_max, size_min
 from mgrt.kernel.scalar import is_float
 from mgrt.nn.normalization import softmax
 from mgrt.nn.precision import narrowed, to_working_float
@@ -24,6 +24,7 @@ from mgrt.ops.arguments import (
     promoted,
     same_shape,
     same_size,
+    surely_at_least,
 )
 from mgrt.ops.dtypes import astype, float32, float64
 from mgrt.ops.manipulation import broadcast_to, expand_dims, reshape, take
@@ -105,6 +106,9 @@ def _by_groups(a: Array, b: Array) -> Array:
     if min(a.ndim, b.ndim) < 3 or 1 in (a.dims[-3], b.dims[-3]) or a.dims[-3] == b.dims[-3]:
         return a @ b
     (*batch, heads, rows, depth), shared = a.shape, size_max(b.shape[-3], 1)
+    if not surely_at_least(heads, 2):  # the data may yet give one, which broadcasts
+        heads = size_max(heads, shared * size_min(heads, 1))
+        a = broadcast_to(a, (*batch, heads, rows, depth))
     if not same_size(heads % shared, 0):
         raise GraphError(f"{heads} heads of queries cannot share {b.shape[-3]} of keys and values")
     product = reshape(a, (*batch, shared, heads // shared * rows, depth)) @ b

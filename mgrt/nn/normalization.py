@@ -11,9 +11,11 @@ from mgrt._core.var import Var
 from mgrt.nn.precision import narrowed, to_working_float
 from mgrt.ops import statistics
 from mgrt.ops.arguments import Array, ArrayLike, Axes, as_array, fused, same_shape, same_size
-from mgrt.ops.dtypes import astype, widened
+from mgrt.ops.creation import ones_like
+from mgrt.ops.dtypes import astype, finfo, widened
 from mgrt.ops.manipulation import reshape
 from mgrt.ops.primitives.elementwise import exp, log1p, maximum, reciprocal, sqrt, square, where
+from mgrt.ops.primitives.movement import stop_gradient
 from mgrt.ops.primitives.reductions import reduce
 from mgrt.ops.statistics import mean, sorted_axes
 
@@ -132,8 +134,18 @@ def rms_norm(
 def normalize(x: ArrayLike, /, axis: Axes = -1, *, eps: float = 1e-12) -> Array:
     """`x` over its Euclidean length along `axis`, or over `eps` if that is more."""
     wide = to_working_float(x := as_array(x))
-    length = statistics.flat_root(statistics.sum(square(wide), axis=axis, keepdims=True))
-    return narrowed(wide / maximum(length, eps), x)
+    scale = _safe_to_square(wide, axis)
+    length = statistics.vector_norm(wide * scale, axis=axis, keepdims=True)
+    return narrowed(wide * scale / maximum(length, scale * eps), x)
+
+
+def _safe_to_square(x: Array, axis: Axes) -> Array:
+    """A power of two, times which the largest square along `axis` is far from 0 and infinity."""
+    exponents = math.frexp(finfo(x).max)[1]
+    far, back = (2.0 ** round(share * exponents) for share in (0.3, 0.7))
+    peak = stop_gradient.apply((statistics.extreme_or(1, "max", abs(x), axis, True),))
+    tiny = (peak > 0) & (peak < 1 / far)
+    return where(peak > far, 1 / back, where(tiny, back, ones_like(peak)))
 
 
 def _check_channels(x: Array, *parameters: Array) -> None:

@@ -6,6 +6,7 @@ Each runs at once on Tensors and builds graph on Vars. All are written over a fe
 from math import e, inf, nan, pi
 from typing import Any as _Any
 
+from mgrt.ops.arguments import as_array  # noqa: F401
 from mgrt.ops.arithmetic import clip, conj, imag, isclose, nan_to_num, nextafter, real, round
 from mgrt.ops.binning import bincount, histogram
 from mgrt.ops.contracting import einsum, tensordot

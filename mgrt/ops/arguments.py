@@ -78,7 +78,8 @@ def as_array(x: ArrayLike, device: Device = None) -> Array:
     if isinstance(x, np.ndarray) and current_graph() is not None:
         return as_var(x)
     if isinstance(x, list | tuple) and holds_arrays(x):
-        stacked: Array = hooks.operator("asarray")(x, device=device)  # defined over this module
+        dtype = promote(*(np.dtype(type_of(leaf)) for leaf in leaves_of(x)))  # as in NumPy
+        stacked: Array = hooks.operator("asarray")(x, dtype, device=device)  # defined over this
         return stacked
     check_unmasked(x)
     return from_values(np.asarray(x), device)

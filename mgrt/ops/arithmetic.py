@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
+import sys
 
 import numpy as np
 
@@ -15,11 +17,10 @@ from mgrt.ops.arguments import (
     copied,
     device_of,
     fused,
-    promoted,
     type_of,
 )
 from mgrt.ops.creation import zeros_like
-from mgrt.ops.dtypes import as_real, astype, finfo, widened
+from mgrt.ops.dtypes import as_reals, astype, finfo, widened
 from mgrt.ops.primitives.elementwise import (
     clamp,
     isfinite,
@@ -51,9 +52,11 @@ def round(x: ArrayLike, /, decimals: int = 0) -> Array:
     x, places = as_array(x), operator.index(decimals)
     if places == 0 or (places > 0 and not is_float(x.dtype)):
         return nearest(x)
-    wide, scale = widened(x), 10.0 ** abs(places)
+    scale = 10.0 ** abs(places) if abs(places) <= sys.float_info.max_10_exp else math.inf
+    wide = widened(x)
     scaled = wide * scale if places > 0 else wide / scale
-    rounded = nearest(scaled) / scale if places > 0 else nearest(scaled) * scale
+    whole = nearest(scaled)
+    rounded = whole / scale if places > 0 else where(whole == 0, whole, whole * scale)
     return astype(where(isfinite(scaled), rounded, wide), x.dtype)
 
 
@@ -68,7 +71,7 @@ def isclose(
     equal_nan: bool = False,
 ) -> Array:
     """Whether |x1 - x2| <= atol + rtol * |x2|. An infinity is close only to itself."""
-    a, b = (widened(as_real(x)) for x in promoted(x1, x2))
+    a, b = map(widened, as_reals(x1, x2))
     close = (abs(a - b) <= atol + rtol * abs(b)) & isfinite(b) | (a == b)
     return close | (isnan(a) & isnan(b)) if equal_nan else close
 

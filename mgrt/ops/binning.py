@@ -29,7 +29,6 @@ from mgrt.ops.padding import pad
 from mgrt.ops.primitives.checks import refusal, refusing
 from mgrt.ops.primitives.control import dynamic_size
 from mgrt.ops.primitives.elementwise import clamp, isfinite, where
-from mgrt.ops.primitives.reductions import reduce
 from mgrt.ops.ranges import linspace
 from mgrt.ops.selection import scatter
 from mgrt.ops.sorting import searchsorted
@@ -66,6 +65,8 @@ def bincount(
         raise TypeError(f"bincount counts integers, got {x.dtype}")
     if x.ndim != 1:
         raise GraphError(f"bincount counts a vector, got the shape {x.shape}")
+    if not at_least(as_size(minlength), 0):
+        raise GraphError(f"minlength cannot be negative, got {as_size(minlength)}")
     bins = converted(x, int64)
     negative = refusal(statistics.any(bins < 0), "bincount cannot count a negative number")
     if length is None:
@@ -94,6 +95,8 @@ def histogram(
 
     A bin has its left edge, and the last has both. `range` defaults to that of the elements.
     """
+    if isinstance(bins, str):
+        raise TypeError(f"bins is a count or the edges; there are no rules such as {bins!r}")
     if is_sequence(bins):
         if range is not None:
             raise GraphError("a histogram takes edges or a range, not both")
@@ -121,22 +124,19 @@ def _in_equal_bins(
     if not at_least(count, 1):
         raise GraphError(f"a histogram needs a bin, got {count}")
     if low is None:
-        low, high = (_extreme(x, "min", 0), _extreme(x, "max", 1))
+        low, high = statistics.extreme_or(0, "min", x), statistics.extreme_or(1, "max", x)
     low, high = (converted(end, float64, device_of(x)) for end in (low, high))
     wrong = ~isfinite(high - low) | (high < low)
     low = refusing(low, wrong, "the range of a histogram must be finite, and ascend")
     margin = where(low == high, 0.5, 0)
     low, high = low - margin, high + margin
     edges = linspace(low, high, count + 1, dtype=x.dtype)
+    crowded = statistics.any(edges[1:] <= edges[:-1])
+    edges = refusing(edges, crowded, f"the range is too narrow for so many bins in {x.dtype}")
     # Rounding may put an element next to its bin, which the edges then settle.
     bins = clamp(astype((x - low) * (count / (high - low)), int64), 0, count - 1)
     bins = clamp(bins - (x < take(edges, bins)) + (x >= take(edges, bins + 1)), 0, count - 1)
     return _counted(x, bins, edges, weights, density)
-
-
-def _extreme(x: Array, kind: str, if_empty: int) -> Array:
-    found = reduce.apply((x,), (kind, tuple(range(x.ndim)), False, x.dtype, True))
-    return where(converted(x.size, int64, device_of(x)) == 0, if_empty, found)
 
 
 def _counted(x: Array, bins: Array, edges: Array, weights: ArrayLike, density: bool) -> Histogram:

@@ -20,6 +20,7 @@ from mgrt.ops.arguments import (
     DTypeLike,
     as_array,
     converted,
+    device_of,
     fused,
     layout_only,
     type_of,
@@ -39,6 +40,12 @@ def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Devi
     if isinstance(device, CompNode | str) and isinstance(x, Tensor):
         x = x.to_device(device)
     return cast.apply((x,), (as_dtype(dtype),)) if copy else converted(x, as_dtype(dtype))
+
+
+def as_reals(*operands: ArrayLike) -> list[Array]:
+    """`as_real` in the operands' common dtype. A Python int need not fit that of the others."""
+    dtype, device = promote(*map(type_of, operands)), device_of(*operands)
+    return [converted(x, dtype if is_float(dtype) else float64, device) for x in operands]
 
 
 def as_real(x: Array) -> Array:

@@ -18,7 +18,7 @@ from mgrt.ops.dtypes import as_real, astype, boosted, float64, int64, widened
 from mgrt.ops.manipulation import moveaxis, reshape, take
 from mgrt.ops.padding import pad
 from mgrt.ops.primitives.checks import refusing
-from mgrt.ops.primitives.elementwise import ceil, floor, isnan, where
+from mgrt.ops.primitives.elementwise import ceil, floor, isfinite, isnan, where
 from mgrt.ops.sorting import sort
 from mgrt.ops.statistics import sorted_axes
 
@@ -44,7 +44,8 @@ def quantile(x: ArrayLike, /, q: ArrayLike, axis: Axes = None, *, keepdims: bool
     place = shares * last
     low, high = (take(ordered, astype(to(place), int64), 0) for to in (floor, ceil))
     beyond = reshape(astype(place - floor(place), low.dtype), shares.shape + (1,) * len(kept))
-    between = where(low == high, low, low * (1 - beyond) + high * beyond)
+    tied = low + where(isfinite(low), high - low, 0) * beyond  # exact, with a gradient for both
+    between = where(low == high, tied, low * (1 - beyond) + high * beyond)
     return astype(where(isnan(ordered[last]), math.nan, between), boosted(x.dtype))
 
 

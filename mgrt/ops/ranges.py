@@ -17,11 +17,13 @@ from mgrt.ops.arguments import (
     Device,
     DTypeLike,
     Length,
+    as_array,
     as_arrays,
     at_least,
     copied,
     device_of,
     fused,
+    holds_arrays,
     is_always,
     replaced,
     type_of,
@@ -120,6 +122,10 @@ def _linspace(outline: Var, start: Var, stop: Var, endpoint: bool, dtype: np.dty
 _LINSPACE = Composite("linspace", _linspace)
 
 
+def _stacked(end: ArrayLike) -> ArrayLike:
+    return as_array(end) if isinstance(end, list | tuple) and holds_arrays(end) else end
+
+
 @fused
 def linspace(
     start: ArrayLike,
@@ -134,6 +140,7 @@ def linspace(
     """`num` evenly spaced numbers from `start` to `stop`, along a new first axis."""
     if not at_least(num := as_size(num), 0):
         raise GraphError(f"linspace cannot give {num} numbers")
+    start, stop = (_stacked(end) for end in (start, stop))
     ends = [end if is_float(promote(type_of(end))) else 0.0 for end in (start, stop)]
     attributes = (bool(endpoint), creation_dtype(dtype, *ends))
     device = device or device_of(start, stop)

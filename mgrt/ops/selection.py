@@ -26,7 +26,7 @@ from mgrt.ops.arguments import (
 )
 from mgrt.ops.manipulation import along_or_flat, broadcast_to, reshape, take
 from mgrt.ops.primitives import routines
-from mgrt.ops.primitives.checks import in_range
+from mgrt.ops.primitives.checks import in_range, refusing
 from mgrt.ops.ranges import arange
 
 
@@ -87,8 +87,9 @@ def _put_along_axis(target: Array, indices: ArrayLike, values: ArrayLike, axis: 
 @fused
 def unravel_index(indices: ArrayLike, shape: ShapeLike, /) -> tuple[Array, ...]:
     """For row-major positions in an array of this shape, the int64 indices along each axis."""
-    lengths = as_shape(shape)
-    return unraveled(flat_index([as_integers(indices)], [math.prod(lengths)]), lengths)
+    given, lengths = as_integers(indices), as_shape(shape)
+    positions = flat_index([given], [math.prod(lengths)])
+    return unraveled(refusing(positions, given < 0, "a position cannot be negative"), lengths)
 
 
 def unraveled(positions: Array, shape: Shape) -> tuple[Array, ...]:

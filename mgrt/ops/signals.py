@@ -10,6 +10,7 @@ from mgrt.ops.arguments import (
     Array,
     ArrayLike,
     at_least,
+    check_scalar,
     converted,
     device_of,
     fused,
@@ -17,13 +18,14 @@ from mgrt.ops.arguments import (
     same_size,
     surely_at_least,
 )
-from mgrt.ops.dtypes import as_real, astype, widened
-from mgrt.ops.manipulation import flip, reshape, take
+from mgrt.ops.dtypes import as_reals, astype, widened
+from mgrt.ops.manipulation import concat, flip, reshape, take
 from mgrt.ops.padding import pad
+from mgrt.ops.primitives.checks import refusing
 from mgrt.ops.primitives.convolution import convolution
 from mgrt.ops.primitives.elementwise import isnan, maximum, minimum, where
 from mgrt.ops.primitives.windows import Window
-from mgrt.ops.sorting import searchsorted
+from mgrt.ops.sorting import argsort, searchsorted
 
 
 def _check_samples(*vectors: Array) -> None:
@@ -61,24 +63,51 @@ def convolve(
 
 @fused
 def interp(
-    x: ArrayLike, xp: ArrayLike, fp: ArrayLike, /, left: ArrayLike = None, right: ArrayLike = None
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    /,
+    left: ArrayLike = None,
+    right: ArrayLike = None,
+    period: ArrayLike = None,
 ) -> Array:
     """At `x`, the line through the values `fp` at the ascending points `xp`.
 
-    Beyond those it is `left` or `right`, by default the first or the last value.
+    Beyond those it is `left` or `right`, by default the first or the last value. With a `period`
+    the points repeat instead, and may come in any order.
     """
-    given = [as_real(each) for each in promoted(x, xp, fp)]
+    given = as_reals(x, xp, fp)
     at, points, values = map(widened, given)
     _check_samples(points, values)
     if not same_size(points.size, values.size):
         raise GraphError(f"there are {points.size} points, but {values.size} values")
-    after = searchsorted(points, at, "right")
-    ends = maximum(after - 1, 0), minimum(after, points.size - 1)
-    (x0, x1), (y0, y1) = ([take(each, end) for end in ends] for each in (points, values))
-    level = (x0 == x1) | (y0 == y1)
-    line = y0 + (y1 - y0) / where(level, 1, x1 - x0) * where(level, 0, at - x0)
-    result = where(isnan(at), at, where(level | (at == x0), y0, line))
+    if period is not None:
+        return astype(_on_line(*_in_one_period(at, points, values, period)), given[0].dtype)
+    result = _on_line(at, points, values)
     for outside, value in ((at < points[0], left), (at > points[-1], right)):
         if value is not None:
             result = where(outside, converted(value, result.dtype, device_of(at)), result)
     return astype(result, given[0].dtype)
+
+
+def _in_one_period(at: Array, points: Array, values: Array, given: ArrayLike) -> list[Array]:
+    """The same from 0 to the period, with the nearest point beyond each end."""
+    period = abs(converted(given, at.dtype, device_of(at)))
+    check_scalar(period, "period")
+    period = refusing(period, period == 0, "the period cannot be zero")
+    order = argsort(points % period)
+    points, values = take(points % period, order), take(values, order)
+    points = concat([points[-1:] - period, points, points[:1] + period])
+    return [at % period, points, pad(values, 1, "wrap")]
+
+
+def _on_line(at: Array, points: Array, values: Array) -> Array:
+    after = searchsorted(points, at, "right")
+    ends = maximum(after - 1, 0), minimum(after, points.size - 1)
+    (x0, x1), (y0, y1) = ([take(each, end) for end in ends] for each in (points, values))
+    beyond = x0 == x1
+    slope = (y1 - y0) / where(beyond, 1, x1 - x0)
+    line, from_right = (y + slope * where(beyond, 0, at - x) for x, y in ((x0, y0), (x1, y1)))
+    # As in NumPy, an infinity at one end need not make it NaN.
+    line = where(isnan(line), where(beyond | (at == x0) | (y0 == y1), y0, from_right), line)
+    return where(isnan(at), at, line)

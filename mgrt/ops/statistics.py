@@ -21,6 +21,8 @@ from mgrt.ops.arguments import (
     as_axes,
     as_axis,
     check_scalar,
+    converted,
+    device_of,
     fused,
 )
 from mgrt.ops.dtypes import as_real, astype, bool_, boosted, int64, uint64, widened
@@ -79,6 +81,16 @@ def max(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
 def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The smallest element, or NaN if there is one."""
     return _reduce("min", x, axis, keepdims)
+
+
+def extreme_or(
+    if_empty: int, kind: Extreme, x: Array, axis: Axes = None, keepdims: bool = False
+) -> Array:
+    """`max` or `min`, for axes that may have no elements."""
+    axes = sorted_axes(x, axis)
+    found = reduce.apply((x,), (kind, axes, bool(keepdims), x.dtype, True))
+    count = converted(math.prod(x.shape[each] for each in axes), int64, device_of(x))
+    return where(count == 0, if_empty, found)
 
 
 @fused
@@ -160,6 +172,11 @@ def std(
     return _SPREAD.apply((x, correction), (sorted_axes(x, axis), bool(keepdims), True))
 
 
+def _flat_power(x: Array, exponent: float) -> Array:
+    """As for `flat_root`, the gradient at zero is zero."""
+    return where(x == 0, 0.0 if exponent > 0 else math.inf, where(x == 0, 1, x) ** exponent)
+
+
 @fused
 def vector_norm(
     x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: Order = 2
@@ -171,13 +188,12 @@ def vector_norm(
         norm = flat_root(sum(square(sizes), axis, keepdims=keepdims))
     elif ord in (0, 1):
         norm = sum(sizes if ord else sizes != 0, axis, sizes.dtype, keepdims=keepdims)
-    elif math.isinf(ord):
-        norm = (max if ord > 0 else min)(sizes, axis, keepdims=keepdims)
+    elif ord == math.inf:
+        norm = extreme_or(0, "max", sizes, axis, keepdims)
+    elif ord == -math.inf:
+        norm = min(sizes, axis, keepdims=keepdims)
     else:
-        total = sum(sizes**ord, axis, keepdims=keepdims)
-        norm = where(
-            total == 0, 0.0 if ord > 0 else math.inf, where(total == 0, 1, total) ** (1 / ord)
-        )
+        norm = _flat_power(sum(_flat_power(sizes, ord), axis, keepdims=keepdims), 1 / ord)
     return astype(norm, boosted(real.dtype), copy=False)
 
 

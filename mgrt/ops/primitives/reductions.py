@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,20 @@ def _reduce_body(
     return scalar.cast(scalar.reduce(kind, variables, term), dtype)
 
 
+def _product_of_others(x: Any, axes: tuple[int, ...]) -> Any:
+    """Of those before times those after. The whole product may be 0 or infinite when it is not."""
+    xp, last = x.__array_namespace__(), range(-len(axes), 0)
+    moved = xp.moveaxis(x, axes, last)
+    kept = x.ndim - len(axes)
+    rows = xp.reshape(moved, (*moved.shape[:kept], math.prod(moved.shape[kept:])))
+
+    def before(factors: Any) -> Any:
+        return xp.cumulative_prod(factors, -1, include_initial=True)[..., :-1]
+
+    others = before(rows) * xp.flip(before(xp.flip(rows, -1)), -1)
+    return xp.moveaxis(xp.reshape(others, moved.shape), last, axes)
+
+
 def _reduce_vjp(
     grad: Var,
     x: Var,
@@ -66,24 +81,16 @@ def _reduce_vjp(
     dtype: np.dtype,
     may_be_empty: bool = False,
 ) -> Any:
-    def over_axes(kind: ReductionKind, terms: Var, dtype: np.dtype = dtype) -> Any:
-        return reduce.apply((terms,), (kind, axes, True, dtype))
-
     kept = tuple(1 if axis in axes else dim for axis, dim in enumerate(x.dims))
     grad = reshape.apply((grad,), (kept,))
     if kind == "sum":
         return broadcast.apply((grad,), (x.dims,))
+    wide = np.promote_types(dtype, scalar.FLOAT32)
     if kind == "prod":
-        # The product of the others, without dividing by zero. One zero among them stays a factor,
-        # for the sake of the second derivative.
-        is_zero = x == 0
-        nonzero, zero = where(is_zero, 1, x), where(is_zero, x, 0)
-        count = over_axes("sum", is_zero, scalar.INT32) - is_zero
-        factor = where(count == 0, 1, where(count == 1, over_axes("sum", zero) - zero, 0))
-        return grad * factor * (over_axes("prod", nonzero) / nonzero)
+        return grad * _product_of_others(x.astype(wide), axes)
     # Equal extremes share it evenly.
     chosen = x == reshape.apply((y,), (kept,))
-    count = over_axes("sum", chosen, np.promote_types(dtype, scalar.FLOAT32))
+    count = reduce.apply((chosen,), ("sum", axes, True, wide))
     return where(chosen, grad / count, 0)
 
 
