@@ -45,6 +45,7 @@ def make_inputs(size: int) -> dict[str, np.ndarray]:
         "gates": rng.standard_normal((32, min(size // rows, 100)), np.float32) / 10,
         "feedback": rng.standard_normal((32, 8), np.float32) / 10,
         "table": np.sort(y[:1000]),
+        "sorted": np.sort(x),
         "mask": y > 0,
         "indices": rng.permutation(size),
         "columns": rng.integers(size // rows, size=(rows, size // rows)),
@@ -64,6 +65,16 @@ def _zeros_written(xp: Any, x: Any) -> Any:
     zeros = xp.zeros(x.shape, dtype=x.dtype)
     zeros += x
     return zeros
+
+
+def _interpolated(xp: Any, x: Any, table: Any) -> Any:
+    return xp.interp(x, table, table * table)
+
+
+def _torch_interpolated(torch: Any, x: Any, table: Any) -> Any:
+    values, after = table * table, torch.searchsorted(table, x).clamp(1, len(table) - 1)
+    share = (x - table[after - 1]) / (table[after] - table[after - 1])
+    return values[after - 1].lerp(values[after], share.clamp(0, 1))
 
 
 def _new_shapes(name: str, function: Function) -> Case:
@@ -127,6 +138,8 @@ ARRAY_FUNCTIONS = [
     Case("clip", "x", lambda xp, x: xp.clip(x, -1, 1)),
     Case("where", "mask x y", lambda xp, mask, x, y: xp.where(mask, x, y)),
     Case("floor", "x", lambda xp, x: xp.floor(x)),
+    Case("isclose", "x y", lambda xp, x, y: xp.isclose(x, y)),
+    Case("nan_to_num", "x", lambda xp, x: xp.nan_to_num(x)),
     Case("nextafter", "x y", lambda xp, x, y: xp.nextafter(x, y)),
     Case("less", "x y", lambda xp, x, y: x < y),
     Case("bitwise_xor", "labels", lambda xp, x: x ^ x),
@@ -136,6 +149,9 @@ ARRAY_FUNCTIONS = [
     Case("matmul", "matrix weights", lambda xp, x, w: x @ w),
     Case("vecdot", "x y", lambda xp, x, y: xp.vecdot(x, y), lambda t, x, y: x @ y),
     Case("einsum", "matrix matrix", lambda xp, a, b: xp.einsum("ij,ij->i", a, b)),
+    Case("outer", "row", lambda xp, x: xp.outer(x, x)),
+    Case("diag", "row", lambda xp, x: xp.diag(x)),
+    Case("trace", "matrix", lambda xp, x: xp.trace(x)),
     _view("moveaxis", "matrix", lambda xp, x: xp.moveaxis(x, 0, 1)),
     _view("expand_dims", "x", lambda xp, x: xp.expand_dims(x, 0), lambda t, x: x.unsqueeze(0)),
     _view("broadcast_to", "x", lambda xp, x: xp.broadcast_to(x, (1, *x.shape))),
@@ -166,6 +182,24 @@ ARRAY_FUNCTIONS = [
     Case("argmax", "x", lambda xp, x: x.argmax()),
     Case("count_nonzero", "mask", lambda xp, x: xp.count_nonzero(x)),
     Case("var", "matrix", lambda xp, x: xp.var(x, axis=-1, correction=0)),
+    Case(
+        "vector_norm",
+        "x",
+        lambda xp, x: xp.vector_norm(x),
+        lambda t, x: t.linalg.vector_norm(x),
+        lambda xp, x: xp.linalg.norm(x),
+    ),
+    Case("quantile", "x", lambda xp, x: xp.quantile(x, 0.25)),
+    Case("bincount", "labels", lambda xp, x: xp.bincount(x)),
+    Case("histogram", "x", lambda xp, x: xp.histogram(x, 10)[0]),
+    Case(
+        "convolve",
+        "x",
+        lambda xp, x: xp.convolve(x, x[:5], "valid"),
+        lambda t, x: t.conv1d(x[None], x[None, None, :5].flip(2)),
+    ),
+    Case("interp", "x table", _interpolated, _torch_interpolated),
+    Case("interp, at sorted points", "sorted table", _interpolated, _torch_interpolated),
     Case("cumulative_sum", "double", lambda xp, x: xp.cumulative_sum(x), lambda t, x: x.cumsum(0)),
     Case(
         "cumulative_sum, leading axis",
@@ -176,6 +210,13 @@ ARRAY_FUNCTIONS = [
     Case("diff", "x", lambda xp, x: xp.diff(x)),
     Case("sort", "x", lambda xp, x: xp.sort(x), lambda t, x: x.sort().values),
     Case("argsort, rows", "matrix", lambda xp, x: xp.argsort(x, stable=True)),
+    Case(
+        "top_k",
+        "x",
+        lambda xp, x: xp.top_k(x, 5)[0],
+        lambda t, x: x.topk(5)[0],
+        lambda xp, x: xp.sort(xp.partition(x, -5)[-5:])[::-1],
+    ),
     Case("searchsorted", "table x", lambda xp, table, x: xp.searchsorted(table, x)),
     Case("isin", "x table", lambda xp, x, table: xp.isin(x, table)),
     Case("nonzero", "mask", lambda xp, mask: xp.nonzero(mask), lambda t, x: x.nonzero()[:, 0]),
@@ -201,6 +242,8 @@ ARRAY_FUNCTIONS = [
     _draw("random", lambda t, x: t.rand_like(x)),
     _draw("uniform", lambda t, x: t.rand_like(x), 0.0, 1.0),
     _draw("normal", lambda t, x: t.randn_like(x), 0.0, 1.0),
+    _draw("exponential", lambda t, x: t.empty_like(x).exponential_(), 1.0),
+    _draw("choice", lambda t, x: t.randint(100, x.shape), 100),
     _draw("integers", lambda t, x: t.randint(100, x.shape), 0, 100),
 ]
 
