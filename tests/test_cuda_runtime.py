@@ -87,15 +87,14 @@ def test_only_the_nodes_whose_pointers_changed_are_updated(calls):
 
 @pytest.mark.usefixtures("calls")
 def test_a_warm_call_minds_captures_only_once_the_stream_has_been_shown():
-    x = mgrt.asarray(rows(3), device="gpu0:41")  # no other test has its handle
+    x, out = (mgrt.asarray(rows(3), device="gpu0:47") for _ in range(2))  # no other test's node
     function = mgrt.compile(layers)
-    names = ["cuStreamIsCapturing", "cuThreadExchangeStreamCaptureMode"]
 
     def extra_calls():
-        function(x, out=x)
-        before = sum(map(standin.count, names))
-        function(x, out=x)
-        return sum(map(standin.count, names)) - before
+        function(x, out=out)
+        before = standin.count("capture query")
+        function(x, out=out)
+        return standin.count("capture query") - before
 
     assert extra_calls() == 0
     x.device.__cuda_stream__()

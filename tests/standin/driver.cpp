@@ -105,6 +105,7 @@ auto& mappings = *new std::map<CUdeviceptr, int>;
 auto& calls = *new std::map<std::string, long>;
 auto& objects = *new std::map<std::string, long>;
 std::atomic<long> calls_to_failure;
+std::atomic<long> capture_queries;  // counted apart, as they take no lock
 CUresult planned_failure;
 int spoilt_captures;
 CUctx_st* const devices = new CUctx_st[2]{{9, 0, 132}, {8, 0, 108}};
@@ -291,7 +292,7 @@ long standin_live(const char* kind) {
 }
 long standin_count(const char* name) {
     std::lock_guard<std::recursive_mutex> guard(lock);
-    return calls[name];
+    return std::strcmp(name, "capture query") ? calls[name] : capture_queries.load();
 }
 }
 
@@ -411,6 +412,7 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+    capture_queries++;
     std::swap(*mode, capture_mode);
     return CUDA_SUCCESS;
 }
@@ -420,6 +422,7 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
     REQUIRE(!in_callback, NOT_PERMITTED);
     REQUIRE(current, INVALID_CONTEXT);
     if (--calls_to_failure == 0) return planned_failure;
+    capture_queries++;
     const bool is_active = named(stream)->capture;
     *status = is_active ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
