@@ -62,7 +62,7 @@ cdef Launch host_launch(Copy* copy) noexcept nogil:
     cdef int axis
     for axis in range(copy.rank):
         work *= copy.axes[3 * axis]
-    return Launch(<void*>_kernel, 0, 0, 4 + 3 * copy.rank, <int64_t*>copy, tasks, work)
+    return Launch(<void*>_kernel, 0, 4 + 3 * copy.rank, <int64_t*>copy, tasks, work)
 
 
 cdef void _kernel(const int64_t* arguments, int64_t first, int64_t last) noexcept nogil:

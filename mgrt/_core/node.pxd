@@ -18,7 +18,6 @@ cdef struct Launch:
     # One kernel call. Every argument is 8 bytes: addresses (or a number's bits), then sizes.
     void* function      # CPU: void f(const int64_t* arguments, int64_t first, int64_t last)
     int block_threads   # CUDA only
-    int shared_bytes    # CUDA only
     int argument_count
     int64_t* arguments
     int64_t tasks       # CPU: the range that threads share. CUDA: blocks. Zero: skip the call.
@@ -56,7 +55,6 @@ cdef class Kernel:
     # Loaded machine code. `owner` keeps it loaded.
     cdef void* function
     cdef readonly int block_threads
-    cdef readonly int shared_bytes
     cdef readonly object owner
 
 

@@ -17,12 +17,9 @@ class Kernel:
     """Machine code at `address`, which stays loaded while `owner` lives."""
 
     block_threads: Final[int]
-    shared_bytes: Final[int]
     owner: Final[Any]
 
-    def __init__(
-        self, address: int, owner: object, block_threads: int = 0, shared_bytes: int = 0
-    ): ...
+    def __init__(self, address: int, owner: object, block_threads: int = 0): ...
 
 class Event:
     """A point in a node's queue. `node.record_event()` makes one."""

@@ -45,11 +45,10 @@ dependents: dict = {}
 cdef class Kernel:
     """Machine code at `address`, which stays loaded while `owner` lives."""
 
-    def __init__(self, address: int, owner: object, block_threads: int = 0, shared_bytes: int = 0):
+    def __init__(self, address: int, owner: object, block_threads: int = 0):
         self.function = <void*><size_t>address
         self.owner = owner
         self.block_threads = block_threads
-        self.shared_bytes = shared_bytes
 
     def __dealloc__(self):
         # A GPU's driver waits before it unloads code; a CPU queue has to be told.

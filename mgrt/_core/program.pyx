@@ -234,8 +234,7 @@ cdef int _add_step(Program program, object spec, int first_size) except -1:
     cdef Kernel kernel = NO_KERNEL if acts else <Kernel?>spec.kernel
     cdef int slot, slot_count = len(spec.slots)
     cdef Launch launch = Launch(
-        kernel.function, kernel.block_threads, kernel.shared_bytes, slot_count + len(spec.sizes),
-        NULL, 0, 0,
+        kernel.function, kernel.block_threads, slot_count + len(spec.sizes), NULL, 0, 0
     )
     cdef Step step = Step(launch, slot_count - 1 if spec.predicated else -1)
     program.step_forms.push_back(StepForm(step, program.slots.size(), slot_count, first_size))

@@ -66,7 +66,7 @@ cdef class Worker:
 
     cdef int post(self, Action action, int64_t first, int64_t second=0, int64_t third=0) except -1:
         cdef int64_t[3] arguments = [first, second, third]
-        cdef Step step = Step(Launch(<void*>action, 0, 0, 3, &arguments[0], 1, 0), -1)
+        cdef Step step = Step(Launch(<void*>action, 0, 3, &arguments[0], 1, 0), -1)
         _push(self, &step, 1, NULL, False)
 
     cdef int run(self, const Step* steps, int count, const Status* status) except -1:

@@ -183,7 +183,6 @@ cdef cu.CUDA_KERNEL_NODE_PARAMS _parameters(const Launch* call, void** pointers)
     parameters.gridDimX = call.tasks
     parameters.blockDimX = call.block_threads
     parameters.gridDimY = parameters.gridDimZ = parameters.blockDimY = parameters.blockDimZ = 1
-    parameters.sharedMemBytes = call.shared_bytes
     parameters.kernelParams = pointers
     return parameters
 
