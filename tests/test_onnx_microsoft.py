@@ -257,6 +257,7 @@ CASES = [
         )
         for bits, zero in [(4, ""), (4, "packed"), (4, "whole"), (8, "packed"), (2, "packed")]
     ),
+    case(f"{GQA}, local_window_size=0>(x, k, v, pk, pv, e, t)", lambda n: grouped(1, n)),
     case(
         "y = GatherBlockQuantized<block_size=16>(w, x, s, z)",
         lambda n: {"x": np.arange(-n, n).reshape(2, n)},
@@ -331,6 +332,12 @@ def test_attributes_must_suit_the_operands(node, message):
     model = model_of(f"y = {node}", tokens(4), {"w": integers(u8, 5, 1, 8), "s": scales(5)})
     with pytest.raises((mgrt.ModelError, mgrt.GraphError), match=message):
         mgrt.load(model)(**tokens(4))
+
+
+def test_a_negative_position_does_not_count_from_the_tables_end():
+    feed = tokens(4) | {"p": np.full((2, 4), -1)}
+    with pytest.raises(mgrt.GraphError, match="position cannot be negative"):
+        mgrt.load(model_of("y = RotaryEmbedding(x, p, cos, sin)", feed, ANGLES))(**feed)
 
 
 def test_copies_between_providers_change_nothing():

@@ -16,6 +16,7 @@ from mgrt.onnx.converters.microsoft.fused import plus
 from mgrt.onnx.converters.slicing import split
 from mgrt.onnx.registry import Ints, Lengths, attributes_of
 from mgrt.ops.arguments import Array, Length, at_least, same_size
+from mgrt.ops.primitives.checks import refusing
 
 
 def _by_head(x: Array, heads: Length) -> Array:
@@ -136,6 +137,7 @@ def multi_head_attention(
 
 def _rotated(x: Array, positions: Array, cosines: Array, sines: Array, interleaved: bool) -> Array:
     """Turns pairs of each head's first features, by the angles in a row of the two tables."""
+    positions = refusing(positions, positions < 0, "a position cannot be negative")
     cos, sin = (nn.embedding(positions, table)[:, None] for table in (cosines, sines))
     width = 2 * cosines.shape[1]
     pairs, axis = ((width // 2, 2), -1) if interleaved else ((2, width // 2), -2)
@@ -224,7 +226,7 @@ def group_query_attention(
         _appended(*pair, starts, total) for pair in ((past_key, key), (past_value, value))
     )
     ages = positions[:, None, :, None] - ops.arange(total)
-    seen = (ages >= 0) & (ages < local_window_size) if local_window_size > 0 else ages >= 0
+    seen = (ages >= 0) & (ages < local_window_size) if local_window_size >= 0 else ages >= 0
     mask = seen if attention_bias is None else ops.where(seen, attention_bias, -math.inf)
     output = nn.attention(query, key[:, :, :total], value[:, :, :total], mask, scale=scale or None)
     return [_joined(output), key, value]
