@@ -101,7 +101,7 @@ def test_bad_buffers_are_refused(inputs, outputs, message):
 def test_a_native_run_refuses_arrays_of_another_node():
     graph = mgrt.Graph()
     executable = graph.compile([graph.input("x", (4,), mgrt.float32, device="cpu") + 1])
-    queued = mgrt.asarray(X, device="cpu0")
+    queued = mgrt.asarray(X, device="cpu0", copy=True)
     with pytest.raises(mgrt.DeviceError, match="input 0 is on cpu0"):
         BoundRun(executable, [queued], [X.copy()])
     with pytest.raises(mgrt.DeviceError, match="output 0 is on cpu0"):

@@ -192,7 +192,8 @@ def test_errors_name_their_cause(call, message):
 )
 def test_an_eager_function_of_several_steps_allocates_only_its_result(call):
     arrays = mgrt.asarray(IMAGE), mgrt.asarray(WEIGHTS)
-    call(*arrays)
+    for _ in range(2):  # a node that has made many recipes keeps one only for a call that recurs
+        call(*arrays)
     before = mgrt.counters()["allocations"]
     call(*arrays)
     assert mgrt.counters()["allocations"] == before + 1
