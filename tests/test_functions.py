@@ -373,6 +373,18 @@ def test_pad_takes_a_size_from_data_that_is_below_its_width(mode):
         np.testing.assert_array_equal(padded(x), np.pad(x[x > 0], (2, 5), mode))
 
 
+@BOTH_WAYS
+def test_a_list_of_arrays_is_an_elementwise_operand(wrap):
+    def mix(x):
+        x += [x[1], x[0]]
+        return mgrt.maximum([x[0], 0.5], live) * [live[0], x[x > 0].shape[0]]
+
+    live, mixed = mgrt.zeros(2), wrap(mix)
+    for first, expected in [(2, np.array([6.0, 1])), (4, np.array([16.0, 1]))]:
+        live[0] = first
+        np.testing.assert_array_equal(mixed(mgrt.asarray([1.0, 2.0])), expected, strict=True)
+
+
 def test_one_element_takes_a_value_whose_size_of_one_comes_from_data():
     @mgrt.compile
     def write(x):

@@ -390,7 +390,9 @@ cpdef Var as_var(object operand, Graph graph=None):
     if graph is None:
         raise TraceError("a Var can be made only while a function is being traced")
     cdef Var var
-    if isinstance(operand, (np.generic, list, tuple)):
+    if isinstance(operand, (list, tuple)):  # which may hold arrays
+        return hooks.operator("as_array")(operand, graph)
+    if isinstance(operand, np.generic):
         return new_var(graph.add_constant(Constant(operand)))
     if type(operand) is Size:
         if (<Size>operand).context is not graph.sizes:
