@@ -73,6 +73,19 @@ def test_what_was_assumed_of_a_size_is_checked_before_it_matters(device):
         third(np.array([1, 2, -3]))
 
 
+@pytest.mark.parametrize(
+    ("function", "need"),
+    [
+        (lambda x: x[x > 5].max(), r"data in the shape \(count\d+,\), to be at least 1, .* = 0"),
+        (lambda x: x[x > 5] @ x, "depends on the data.* to be 3, .* = 0"),
+        (lambda x: x[x > 0].reshape(2, -1), "depends on the data.* = 3"),
+    ],
+)
+def test_a_size_that_does_not_suit_says_what_was_needed(function, need):
+    with pytest.raises(mgrt.GraphError, match=need):
+        mgrt.compile(function)(np.ones(3))
+
+
 def test_bad_counts_raise_and_the_next_run_works():
     function = mgrt.compile(count_up)
     with pytest.raises(mgrt.GraphError, match="cannot be negative"):

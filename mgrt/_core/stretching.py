@@ -10,7 +10,7 @@ from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 from mgrt._core.errors import GraphError
-from mgrt._core.graph import primitives
+from mgrt._core.graph import primitives, symbols_in
 from mgrt._core.sizes import Expr, maximum, minimum, substitute, symbols_of
 
 if TYPE_CHECKING:
@@ -113,4 +113,13 @@ def explained(condition: Expr, op: Operator) -> str:
         for old, new in zip(view.inputs[0].dims, view.outputs[0].dims, strict=True):
             if _fit(old, new) == condition:
                 return f"the size {old} to be 1 or to match the other operands"
-    return f"{condition} >= 0"
+    shapes = [x.dims for x in op.inputs if not condition.symbols.isdisjoint(symbols_in(x.dims))]
+    place = f" in the shape {shapes[0]}" if shapes else ""
+    exact = -condition in op.assumptions
+    for size in sorted(condition.symbols, key=repr):
+        for sign, relation in ((1, "at least "), (-1, "at most ")):
+            if size not in symbols_of(bound := size - sign * condition):
+                need = f"{'' if exact else relation}{bound}"
+                return f"{size}, a size that depends on the data{place}, to be {need}"
+    need = "0" if exact else "at least 0"
+    return f"{condition}, which depends on the data{place}, to be {need}"
