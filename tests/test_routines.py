@@ -180,6 +180,17 @@ def test_an_extreme_is_counted_in_row_major_order_whatever_the_layout(device):
 
 
 @pytest.mark.parametrize("side", [pytest.param("left", marks=sample), "right"])
+def test_search_for_values_that_are_in_order_or_nearly(side):
+    search, ordered = compiled(routines.search, "cpu", side), np.sort(awkward(300, "f4"))
+    for length in (2, 9, 128, 129, 400):
+        rising = np.sort(awkward(length, "f4"))
+        values = np.stack([rising, rising[::-1], rising, rising, np.full_like(rising, ordered[99])])
+        values[2, length // 2], values[3, -2] = -np.inf, np.nan
+        expected = np.searchsorted(ordered, values, side)
+        np.testing.assert_array_equal(search(ordered, values), expected)
+
+
+@pytest.mark.parametrize("side", [pytest.param("left", marks=sample), "right"])
 def test_search(side, device):
     search = compiled(routines.search, device, side)
     for length in (0, 1, 2, 37, 64):

@@ -227,9 +227,11 @@ def sort(result: Array, x: Array, axis: int, positions: bool = False) -> list[Ne
     return [code.nest(rows.axes, result, 64 * passes * length)]
 
 
-def bisect(code: Procedure, length: Position, *tests: Callable[[Scalar], Scalar]) -> list[Scalar]:
+def bisect(
+    code: Procedure, length: Position, *tests: Callable[[Scalar], Scalar], start: Position = 0
+) -> list[Scalar]:
     """For each test, a variable with the first place that fails it. No branch depends on them."""
-    lows, remaining = [code.variable(0) for _ in tests], code.variable(length)
+    lows, remaining = [code.variable(start) for _ in tests], code.variable(length)
     with code.repeat_while(remaining > 0):
         half = code.variable(remaining >> 1)
         for low, is_before in zip(lows, tests, strict=True):
@@ -238,24 +240,19 @@ def bisect(code: Procedure, length: Position, *tests: Callable[[Scalar], Scalar]
     return lows
 
 
-def search(result: Array, ordered: Array, values: Array, side: str, batch: int = 1) -> list[Nest]:
-    """Each task searches for a `batch` of neighbours in step, so that their latencies overlap."""
-    dims = values.dims
-    index, axes = index_over("i", (*dims[:-1], ceil_div(dims[-1], batch)) if dims else ())
-    places = [
-        (*index[:-1], minimum(index[-1] * batch + number, dims[-1] - 1)) if dims else ()
-        for number in range(batch)
-    ]
-    places, code = [*dict.fromkeys(places)], Procedure()
+def search(result: Array, ordered: Array, values: Array, side: str) -> list[Nest]:
+    index, axes = index_over("i", values.dims)
+    code = Procedure()
+    key = code.variable(sort_key(values(*index)))
+    (found,) = bisect(code, ordered.dims[0], partial(precedes, ordered, side, key))
+    code.write(result, index, found)
+    return [code.nest(axes, result, 400)]
 
-    def is_before(key: Scalar, place: Scalar) -> Scalar:
-        other = sort_key(ordered(place))
-        return other < key if side == "left" else other <= key
 
-    tests = [partial(is_before, code.variable(sort_key(values(*place)))) for place in places]
-    for place, found in zip(places, bisect(code, ordered.dims[0], *tests), strict=True):
-        code.write(result, place, found)
-    return [code.nest(axes, result, 400 * batch)]
+def precedes(ordered: Array, side: str, key: Scalar, place: Scalar) -> Scalar:
+    """Whether a value with this `sort_key` goes after a place."""
+    other = sort_key(ordered(place))
+    return other < key if side == "left" else other <= key
 
 
 def locate(

@@ -7,12 +7,11 @@ from functools import partial
 from mgrt.backends.cpu.compacting import compact
 from mgrt.backends.cpu.locating import locate
 from mgrt.backends.cpu.scattering import scatter
+from mgrt.backends.cpu.searching import search
 from mgrt.backends.cpu.sorting import argsort, sort
 from mgrt.backends.cpu.target import Target
 from mgrt.kernel import routines
 from mgrt.kernel.procedures import Body
-
-SEARCHES = 4  # in step; the variables of more would not fit in the registers
 
 
 def bodies_for(target: Target) -> dict[Body, Body]:
@@ -24,4 +23,4 @@ def bodies_for(target: Target) -> dict[Body, Body]:
         routines.compact: compact,
     }
     bodies: dict[Body, Body] = {portable: partial(body, target) for portable, body in own.items()}
-    return bodies | {routines.search: partial(routines.search, batch=SEARCHES)}
+    return bodies | {routines.search: search}
