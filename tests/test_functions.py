@@ -366,6 +366,21 @@ def test_an_argument_that_a_loop_varies_compiles_nothing_more(call):
         assert k == 13 or mgrt.counters()["compilations"] == before
 
 
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+def test_a_nan_reaches_only_the_convolutions_that_overlap_it(mode):
+    graph = mgrt.Graph()
+    for_any_sizes = graph.compile(
+        [mgrt.convolve(*(graph.input(name, (None,), mgrt.float64) for name in "ab"), mode)]
+    )
+    short, long = np.arange(4.0), np.arange(15.0)
+    spoiled_short, spoiled_long = short.copy(), long.copy()
+    spoiled_short[1] = spoiled_long[[2, 11]] = np.nan
+    for pair in [(short, long), (spoiled_short, long), (short, spoiled_long)]:
+        for a, b in (pair, pair[::-1]):
+            np.testing.assert_array_equal(mgrt.convolve(a, b, mode), np.convolve(a, b, mode))
+            np.testing.assert_array_equal(for_any_sizes(a, b)[0], np.convolve(a, b, mode))
+
+
 @pytest.mark.parametrize("mode", ["edge", "reflect", "symmetric", "wrap"])
 def test_pad_takes_a_size_from_data_that_is_below_its_width(mode):
     padded = mgrt.compile(lambda x: mgrt.pad(x[x > 0], (2, 5), mode))

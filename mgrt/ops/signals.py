@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal
 
 from mgrt._core.errors import GraphError
 from mgrt._core.guards import size_max, size_min
+from mgrt.kernel.scalar import is_float
+from mgrt.ops import statistics
 from mgrt.ops.arguments import (
     Array,
     ArrayLike,
+    Length,
     at_least,
     check_scalar,
     converted,
@@ -18,13 +22,15 @@ from mgrt.ops.arguments import (
     same_size,
     surely_at_least,
 )
+from mgrt.ops.cumulative import cumulative_sum
 from mgrt.ops.dtypes import as_reals, astype, widened
 from mgrt.ops.manipulation import concat, flip, reshape, take
 from mgrt.ops.padding import pad
 from mgrt.ops.primitives.checks import refusing
 from mgrt.ops.primitives.convolution import convolution
-from mgrt.ops.primitives.elementwise import isnan, maximum, minimum, where
+from mgrt.ops.primitives.elementwise import clamp, isnan, maximum, minimum, where
 from mgrt.ops.primitives.windows import Window
+from mgrt.ops.ranges import arange
 from mgrt.ops.sorting import argsort, searchsorted
 
 
@@ -56,6 +62,28 @@ def convolve(
     if mode not in parts:
         raise GraphError(f"the mode must be 'full', 'same' or 'valid', got {mode!r}")
     start, length = parts[mode]
+    if (mode == "valid" and surely_at_least(signal.size, taps.size)) or not is_float(taps.dtype):
+        return _slide(signal, taps, start, length)
+    # A NaN tap would also spoil the results for which it meets only padding.
+    is_missing, ends = isnan(taps), arange(length, device=device_of(taps)) + (start + 1)
+    clean = _slide(signal, where(is_missing, 0, taps), start, length)
+    return where(_any_before(is_missing, ends, signal.size), math.nan, clean)
+
+
+def _any_before(flags: Array, ends: Array, width: Length) -> Array:
+    """For each end, whether a flag is set in the `width` places before it."""
+    if surely_at_least(width, flags.size):  # no window fits between two flags
+        places = arange(flags.size, device=device_of(flags))
+        first = statistics.min(where(flags, places, flags.size + width))
+        last = statistics.max(where(flags, places, -1))
+        return (first < ends) & (last >= ends - width)
+    counts = cumulative_sum(flags, include_initial=True)
+    to_end, to_start = (take(counts, clamp(at, 0, flags.size)) for at in (ends, ends - width))
+    return to_end > to_start
+
+
+def _slide(signal: Array, taps: Array, start: Length, length: Length) -> Array:
+    """A part of the full convolution."""
     padded = pad(signal, (taps.size - 1 - start, start + length - signal.size))
     operands = tuple(reshape(x, (1, 1, x.size)) for x in (padded, flip(taps)))
     return reshape(convolution.apply(operands, (Window((1,), (1,), (0,), (0,)), 1)), length)
