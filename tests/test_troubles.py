@@ -254,7 +254,8 @@ def test_memory_is_flat_over_thousands_of_shapes(prepare):
         """The caches are bounded, but fill and empty by turns."""
         levels = []
         for number, shape in enumerate(shapes):
-            assert not read(function(np.ones(shape, np.float32))).any()
+            for _ in range(2):  # shapes that never recur take some 20,000 to fill the eager cache
+                assert not read(function(np.ones(shape, np.float32))).any()
             if number % 16 == 0:
                 release_idle_memory()
                 levels.append(heap_bytes())
