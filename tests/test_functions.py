@@ -105,6 +105,14 @@ IMAGE, WEIGHTS = np.ones((1, 4, 5), np.float32), np.ones((4, 4, 3), np.float32)
 VECTOR = IMAGE[0, 0]
 
 
+@pytest.mark.parametrize("function", [mgrt.expand_dims, mgrt.sum, mgrt.flip, mgrt.sort])
+@pytest.mark.parametrize("caught", [IndexError, mgrt.GraphError])
+def test_a_missing_axis_is_also_an_index_error(function, caught):
+    for call in (function, mgrt.compile(function, static_argnames="axis")):
+        with pytest.raises(caught, match="axis -5 is out of range"):
+            call(IMAGE, axis=-5)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

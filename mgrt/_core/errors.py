@@ -16,6 +16,10 @@ class GraphError(Error, ValueError):
     """A program, or an argument of one, is not valid."""
 
 
+class AxisError(GraphError, IndexError):
+    """An array has no such axis. The Array API asks for an IndexError, and NumPy's is both."""
+
+
 class ModelError(Error, ValueError):
     """A model cannot be read, or uses something that mgrt lacks."""
 

@@ -12,7 +12,7 @@ from mgrt._core import hooks
 from mgrt._core.aliasing import overlaps_itself
 from mgrt._core.constant import Constant
 from mgrt._core.dtypes import as_dtype
-from mgrt._core.errors import GraphError
+from mgrt._core.errors import AxisError, GraphError
 from mgrt._core.fusing import Fused
 from mgrt._core.graph import Graph
 from mgrt._core.guards import Size, as_size
@@ -236,7 +236,7 @@ def as_axis(axis: int, ndim: int) -> int:
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):
         raise TypeError(f"an axis is an integer, got {axis!r}")
     if not -ndim <= (position := operator.index(axis)) < ndim:
-        raise GraphError(f"axis {axis} is out of range for an array with {ndim} axes")
+        raise AxisError(f"axis {axis} is out of range for an array with {ndim} axes")
     return position % ndim
 
 
