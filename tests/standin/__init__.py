@@ -151,7 +151,8 @@ def _host_library(image, path):
     source = CACHE / f"{_digest(_elf_file(image))}.cpp"
     if source.exists():
         target = CACHE / f"{_digest(source.read_bytes(), _version().encode())}.so"
-        found = bytes(_build(target, *KERNEL_FLAGS, source)) + b"\0"
+        # Without AVX512-FP16, g++ calls libgcc to compare halves.
+        found = bytes(_build(target, *KERNEL_FLAGS, source, "-lgcc")) + b"\0"
         ctypes.memmove(path, found, len(found))
 
 
