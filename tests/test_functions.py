@@ -28,6 +28,8 @@ def test_result_dtypes_are_numpys(name):
         try:
             expected = ufunc.resolve_dtypes((*types, None))[-1]
         except TypeError:
+            expected = types[0] if name == "positive" else None  # older NumPys refuse a bool
+        if expected is None:
             with pytest.raises(TypeError):
                 function.promote(*types)
         else:

@@ -162,7 +162,7 @@ multiply_add = ternary(
     vjp=lambda g, a, b, c, y: (g * b, g * a, g),
 )
 negative = unary("negative", numeric, operator.neg, "-x.", vjp=lambda g, x, y: -g)
-positive = unary("positive", numeric, _same, "A copy of x.", vjp=lambda g, x, y: g)
+positive = unary("positive", common, _same, "A copy of x.", vjp=lambda g, x, y: g)
 abs = unary(
     "abs",
     common,
