@@ -5,9 +5,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(abspath $(BIN))/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 LOCK := $(if $(shell command -v flock),flock build/lock)
+# The sanitizer's dlopen ignores its caller's search path, so NVRTC would not find this.
+NVRTC_BUILTINS = $$(echo $(abspath .venv)/lib/*/site-packages/nvidia/*/lib/libnvrtc-builtins.so.*)
 # Python never frees everything, and tests ask for more memory than there is.
 SANITIZED = PYTHONMALLOC=malloc \
-	LD_PRELOAD="$(foreach name,asan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" \
+	LD_PRELOAD="$(foreach name,asan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so)) $(NVRTC_BUILTINS)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2:quarantine_size_mb=32
 CYTHON_SOURCES := $(shell find mgrt -name '*.pyx' -o -name '*.pxd')
 
