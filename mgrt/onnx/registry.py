@@ -161,7 +161,7 @@ def converter(
     """Registers a function for an operator, from one opset to another inclusive."""
 
     def register(function: Function) -> Function:
-        dtype = None if fold_dtype is None else np.dtype(fold_dtype)
+        dtype: np.dtype | None = None if fold_dtype is None else np.dtype(fold_dtype)
         opsets = range(since, until + 1)
         _CONVERTERS[operator].append(
             Converter(function, opsets, outputs, alike, fold, dtype, folds_floats)

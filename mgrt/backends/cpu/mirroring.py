@@ -70,7 +70,8 @@ def _misfits(mirror: Mirror, taps: np.ndarray) -> Sequence[int]:
     """The filters that are not mirrored in this way; all of them, if it is clearly not the way."""
     span, signs, alternate = mirror
     count = taps.shape[1] // len(signs)
-    sign = (np.tile if alternate else np.repeat)(np.array(signs, FLOAT32), count)
+    sign = np.array(signs, FLOAT32)
+    sign = np.tile(sign, count) if alternate else np.repeat(sign, count)
     paired = np.arange(span - len(taps) + 1, (span + 1) // 2)
 
     def halves(first: np.ndarray) -> np.ndarray:
